@@ -1,0 +1,1 @@
+"""Environments: finite MDPs as arrays, and the bridge to any other Gymnasium env."""

@@ -1,0 +1,235 @@
+"""The outcomes of every state and action in compressed rows, read from users' arrays and tables."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchtd.errors import UsageError
+
+# Wide enough for probabilities that were computed in float32.
+TOLERANCE = 1e-5
+MAX_PAIRS = 2**31 - 1
+
+
+class Outcomes(NamedTuple):
+    """Pair `state * n_actions + action` owns outcomes `first[pair]` up to `first[pair + 1]`."""
+
+    n_states: int
+    n_actions: int
+    first: np.ndarray  # int64 [S * A + 1]
+    probability: np.ndarray  # float64 [O]
+    next_state: np.ndarray  # int32 [O]
+    reward: np.ndarray  # float64 [O]
+    terminated: np.ndarray  # bool [O]
+    reward_std: np.ndarray | None  # float64 [O]
+
+
+def numbers(values: Any, name: str) -> np.ndarray:
+    """A list, array or tensor as a numeric array."""
+    try:
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{name} must hold numbers only, not {array.dtype}.")
+    return array
+
+
+def from_flat(
+    state: Any,
+    action: Any,
+    probability: Any,
+    next_state: Any,
+    reward: Any,
+    terminated: Any,
+    reward_std: Any = None,
+    n_states: int | None = None,
+    n_actions: int | None = None,
+) -> Outcomes:
+    """Check and group arrays [O] of outcomes. A single number stands for all of them."""
+    columns = {
+        "state": state,
+        "action": action,
+        "probability": probability,
+        "next_state": next_state,
+        "reward": reward,
+        "terminated": terminated,
+        "reward_std": 0.0 if reward_std is None else reward_std,
+    }
+    columns = {name: numbers(values, name) for name, values in columns.items()}
+    shapes = {name: values.shape for name, values in columns.items() if values.ndim}
+    if len(set(shapes.values())) > 1 or not all(values.size for values in columns.values()):
+        raise UsageError(f"Give one or more outcomes, in arrays of one shape; got {shapes}.")
+    state, action, probability, next_state, reward, terminated, std = (
+        values.reshape(-1) for values in np.broadcast_arrays(*columns.values())
+    )
+
+    def require(good: np.ndarray, name: str, values: np.ndarray, rule: str) -> None:
+        if not good.all():
+            i = np.argmin(good)
+            raise UsageError(
+                f"State {state[i]}, action {action[i]}: {name} is {values[i]}, but must be {rule}."
+            )
+
+    indices = {"the state": state, "the action": action, "a next state": next_state}
+    for name, values in indices.items():
+        whole = np.isfinite(values) & (values == np.trunc(values))
+        require(whole & (values >= 0), name, values, "a whole number, 0 or more")
+    if n_states is None:
+        n_states = int(max(state.max(), next_state.max())) + 1
+    if n_actions is None:
+        n_actions = int(action.max()) + 1
+    if n_states * n_actions > MAX_PAIRS:
+        raise UsageError(
+            f"{n_states:,} states × {n_actions:,} actions is over the limit of {MAX_PAIRS:,} "
+            "pairs. Number states and actions from 0, without gaps."
+        )
+    for (name, values), size in zip(indices.items(), (n_states, n_actions, n_states), strict=True):
+        require(values < size, name, values, f"below {size}")
+    possible = (probability >= 0) & (probability <= 1 + TOLERANCE)
+    require(possible, "a probability", probability, "between 0 and 1")
+    happens = probability > 0
+    require(np.isfinite(reward) | ~happens, "a reward", reward, "finite")
+    require((terminated == 0) | (terminated == 1), "terminated", terminated, "true or false")
+    require(np.isfinite(std) & (std >= 0), "reward_std", std, "finite, and 0 or more")
+
+    pair = state.astype(np.int64) * n_actions + action.astype(np.int64)
+    total = np.bincount(pair, probability)[pair]
+    require(abs(total - 1) <= TOLERANCE, "the sum of the probabilities", total, "1")
+    # Sums that are right to rounding stay as given, so that draws match the source env's.
+    probability = np.where(abs(total - 1) > 1e-12, probability / total, probability)
+
+    kept = np.flatnonzero(happens)
+    kept = kept[np.argsort(pair[kept], kind="stable")]
+    first = np.zeros(n_states * n_actions + 1, np.int64)
+    np.cumsum(np.bincount(pair[kept], minlength=n_states * n_actions), out=first[1:])
+    return Outcomes(
+        n_states,
+        n_actions,
+        first,
+        probability[kept].astype(np.float64, copy=False),
+        next_state[kept].astype(np.int32),
+        reward[kept].astype(np.float64, copy=False),
+        terminated[kept].astype(bool, copy=False),
+        std[kept].astype(np.float64) if std.any() else None,
+    )
+
+
+def from_table(table: Any, first_state: int = 0, first_action: int = 0) -> Outcomes:
+    """Read `table[state][action] = [(probability, next_state, reward, terminated), ...]`."""
+
+    def items(level: Any) -> Any:
+        return level.items() if isinstance(level, Mapping) else enumerate(level)
+
+    rows, where = [], (None, None)
+    n_states = n_actions = 0
+    try:
+        for state, actions in items(table):
+            where = (state, None)
+            n_states = max(n_states, state - first_state + 1)
+            for action, listed in items(actions):
+                where = (state, action)
+                n_actions = max(n_actions, action - first_action + 1)
+                rows += [
+                    (state, action, float(probability), float(successor), float(reward), int(end))
+                    for probability, successor, reward, end in listed
+                ]
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"State {where[0]!r}, action {where[1]!r}: P[state][action] must be a list of "
+            f"(probability, next_state, reward, terminated), indexed by integers ({error})."
+        ) from error
+    flat = np.array(rows, np.float64).reshape(-1, 6)
+    flat -= (first_state, first_action, 0, first_state, 0, 0)
+    state, action, probability, next_state, reward, terminated = flat.T
+    state, action = _integers_if_whole(state), _integers_if_whole(action)
+    next_state = _integers_if_whole(next_state)
+    # A state that is only ever entered by termination needs no entry of its own.
+    if next_state.dtype.kind == "i":
+        n_states = max(n_states, next_state[terminated == 1].max(initial=0) + 1)
+    return from_flat(
+        state, action, probability, next_state, reward, terminated, None, int(n_states),
+        int(n_actions),
+    )  # fmt: skip
+
+
+def _integers_if_whole(values: np.ndarray) -> np.ndarray:
+    whole = np.isfinite(values) & (values == np.trunc(values))
+    return values.astype(np.int64) if whole.all() else values
+
+
+def from_matrices(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
+    """Read `transitions` [S, A, S] or [S * A, S], and `rewards` [S, A] or shaped alike."""
+    transitions, rewards = _matrix(transitions, "transitions"), _matrix(rewards, "rewards")
+    shape = transitions.shape
+    if not (
+        all(shape)
+        and (
+            (len(shape) == 3 and shape[0] == shape[2])
+            or (len(shape) == 2 and shape[0] % shape[1] == 0)
+        )
+    ):
+        raise UsageError(
+            f"transitions has shape {shape}, but must be [state, action, next_state], or "
+            "[state * n_actions + action, next_state]. If actions come first, swap the first "
+            "two axes."
+        )
+    n_states = shape[-1]
+    n_actions = shape[1] if len(shape) == 3 else shape[0] // n_states
+    transitions = transitions.reshape(n_states * n_actions, n_states)
+    pair, next_state = (index.astype(np.int64) for index in transitions.nonzero())
+    if not len(pair):
+        raise UsageError("transitions holds only zeros; give each legal action its probabilities.")
+    probability = _entries(transitions, pair, next_state)
+    if rewards.shape == (n_states, n_actions):
+        reward = _entries(rewards, *np.divmod(pair, n_actions))
+    elif rewards.shape in (transitions.shape, (n_states, n_actions, n_states)):
+        reward = _entries(rewards.reshape(transitions.shape), pair, next_state)
+    else:
+        raise UsageError(
+            f"rewards has shape {rewards.shape}, but must be {(n_states, n_actions)} for "
+            f"[state, action], or {shape} like transitions."
+        )
+
+    ends = _terminal_mask(terminal, n_states)
+    live = ~ends[pair // n_actions]
+    # Every action of a terminal state stays there, so that it needs no mask.
+    idle = np.flatnonzero(np.repeat(ends, n_actions))
+    pair = np.concatenate([pair[live], idle])
+    next_state = np.concatenate([next_state[live], idle // n_actions])
+    return from_flat(
+        pair // n_actions,
+        pair % n_actions,
+        np.concatenate([probability[live], np.ones(len(idle))]),
+        next_state,
+        np.concatenate([reward[live], np.zeros(len(idle))]),
+        ends[next_state],
+        n_states=n_states,
+        n_actions=n_actions,
+    )
+
+
+def _matrix(values: Any, name: str) -> Any:
+    return values if hasattr(values, "tocsr") else numbers(values, name)
+
+
+def _entries(matrix: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`matrix[rows, columns]` of a dense or sparse matrix, as float64 [O]."""
+    indexable = matrix.tocsr() if hasattr(matrix, "tocsr") else matrix
+    return np.asarray(indexable[rows, columns], np.float64).reshape(-1)
+
+
+def _terminal_mask(terminal: Any, n_states: int) -> np.ndarray:
+    """bool [S], from such a mask or from the terminal states' numbers."""
+    given = numbers(sorted(terminal) if isinstance(terminal, set) else terminal, "terminal")
+    if given.dtype == bool and given.shape == (n_states,):
+        return given
+    mask = np.isin(np.arange(n_states), given)
+    # A repeated state is most likely a mask of zeros and ones, which must not be read as states.
+    if given.dtype == bool or mask.sum() != given.size:
+        raise UsageError(
+            f"terminal must list distinct states from 0 to {n_states - 1}, or be {n_states} "
+            f"booleans; got {given}."
+        )
+    return mask
