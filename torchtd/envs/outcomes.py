@@ -1,6 +1,7 @@
 """The outcomes of every state and action in compressed rows, read from users' arrays and tables."""
 
 from collections.abc import Mapping
+from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,47 +117,36 @@ def from_flat(
     )
 
 
-def from_table(table: Any, first_state: int = 0, first_action: int = 0) -> Outcomes:
-    """Read `table[state][action] = [(probability, next_state, reward, terminated), ...]`."""
+def from_table(table: Any, states: range | None = None, actions: range | None = None) -> Outcomes:
+    """Read `table[state][action] = [(probability, next_state, reward, terminated), ...]`.
+
+    `states` and `actions` are the table's own numbers, where an env's spaces say what they are.
+    """
 
     def items(level: Any) -> Any:
         return level.items() if isinstance(level, Mapping) else enumerate(level)
 
-    rows, where = [], (None, None)
-    n_states = n_actions = 0
+    pairs, rows, where = [], [], "The table"
     try:
-        for state, actions in items(table):
-            where = (state, None)
-            n_states = max(n_states, state - first_state + 1)
-            for action, listed in items(actions):
-                where = (state, action)
-                n_actions = max(n_actions, action - first_action + 1)
-                rows += [
-                    (state, action, float(probability), float(successor), float(reward), int(end))
-                    for probability, successor, reward, end in listed
-                ]
+        for state, choices in items(table):
+            where = f"State {state!r}"
+            for action, listed in items(choices):
+                where = f"State {state!r}, action {action!r}"
+                for probability, successor, reward, terminated in listed:
+                    pairs.append((index(state), index(action), index(successor)))
+                    rows.append((float(probability), float(reward), float(terminated)))
     except (TypeError, ValueError) as error:
         raise UsageError(
-            f"State {where[0]!r}, action {where[1]!r}: P[state][action] must be a list of "
-            f"(probability, next_state, reward, terminated), indexed by integers ({error})."
+            f"{where}: P[state][action] must be a list of (probability, next_state, reward, "
+            f"terminated), with integers for states and actions ({error})."
         ) from error
-    flat = np.array(rows, np.float64).reshape(-1, 6)
-    flat -= (first_state, first_action, 0, first_state, 0, 0)
-    state, action, probability, next_state, reward, terminated = flat.T
-    state, action = _integers_if_whole(state), _integers_if_whole(action)
-    next_state = _integers_if_whole(next_state)
-    # A state that is only ever entered by termination needs no entry of its own.
-    if next_state.dtype.kind == "i":
-        n_states = max(n_states, next_state[terminated == 1].max(initial=0) + 1)
-    return from_flat(
-        state, action, probability, next_state, reward, terminated, None, int(n_states),
-        int(n_actions),
-    )  # fmt: skip
-
-
-def _integers_if_whole(values: np.ndarray) -> np.ndarray:
-    whole = np.isfinite(values) & (values == np.trunc(values))
-    return values.astype(np.int64) if whole.all() else values
+    state, action, next_state = np.array(pairs).reshape(-1, 3).T
+    probability, reward, terminated = np.array(rows).reshape(-1, 3).T
+    sizes = (None, None) if states is None or actions is None else (len(states), len(actions))
+    if states and actions:
+        state, next_state = state - states.start, next_state - states.start
+        action = action - actions.start
+    return from_flat(state, action, probability, next_state, reward, terminated, None, *sizes)
 
 
 def from_matrices(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
@@ -178,7 +168,7 @@ def from_matrices(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     n_states = shape[-1]
     n_actions = shape[1] if len(shape) == 3 else shape[0] // n_states
     transitions = transitions.reshape(n_states * n_actions, n_states)
-    pair, next_state = (index.astype(np.int64) for index in transitions.nonzero())
+    pair, next_state = (axis.astype(np.int64) for axis in transitions.nonzero())
     if not len(pair):
         raise UsageError("transitions holds only zeros; give each legal action its probabilities.")
     probability = _entries(transitions, pair, next_state)
