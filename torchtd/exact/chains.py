@@ -1,0 +1,214 @@
+"""Compiled sums of the rewards along small Markov chains.
+
+Indices are unsigned in the inner loops, which spares numba's check for negative ones.
+"""
+
+import numpy as np
+from numba import njit, uint64
+
+DENSE_STATES = 1024  # up to here a dense elimination beats setting up a sparse solver
+STEPPING_WORK = 4_000_000  # moves followed for one policy before it is handed back
+NEGLIGIBLE = 1e-10  # of the largest reward: the most that stopping early may change a return
+
+# What became of a policy.
+FINISHES, ENDLESS, TOO_LARGE, ILLEGAL = range(4)
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def eliminate(
+    source: np.ndarray,
+    target: np.ndarray,
+    chance: np.ndarray,
+    ending: np.ndarray,
+    value: np.ndarray,
+) -> None:
+    """Solve v = r + P v, with r given in `value` [n] and v left there; `ending` is overwritten.
+
+    P's entries are listed in `source`, `target` and `chance`, and `ending` [n] is what its rows
+    lack of 1. Each pivot is the chance of leaving a state, not 1 minus that of staying (Grassmann,
+    Taksar and Heyman). With no subtraction, a chain that lasts 10²⁰ steps loses no digits.
+    """
+    n = len(value)
+    matrix = np.zeros((n, n))
+    reach = np.empty(n, np.int64)  # the end of each finished row's nonzeros
+    for move in range(len(source)):
+        matrix[source[move], target[move]] += chance[move]
+    for i in range(n):
+        for k in range(i):
+            share = matrix[i, k]
+            if share != 0:
+                for j in range(uint64(k + 1), uint64(reach[k])):
+                    matrix[i, j] += share * matrix[k, j]
+                ending[i] += share * ending[k]
+                value[i] += share * value[k]
+        leaving, reach[i] = ending[i], i + 1
+        for j in range(uint64(i + 1), uint64(n)):
+            if matrix[i, j] != 0:
+                leaving += matrix[i, j]
+                reach[i] = j + 1
+        for j in range(uint64(i + 1), uint64(reach[i])):
+            matrix[i, j] /= leaving
+        ending[i] /= leaving
+        value[i] /= leaving
+    for i in range(n - 1, -1, -1):
+        for j in range(uint64(i + 1), uint64(reach[i])):
+            value[i] += matrix[i, j] * value[j]
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def deterministic_returns(
+    policies: np.ndarray,
+    model: tuple,
+    limit: int,
+    scratch: tuple,
+    returns: np.ndarray,
+    status: np.ndarray,
+) -> None:
+    """Each policy's return where every pair has one outcome; `limit` is 0 for none.
+
+    Doubling turns each state's jump of k steps into one of 2k, with no branch to mispredict.
+    Places number the states as they are met, and place 0 is the end of the episode.
+    """
+    successor, reward, legal, row, starts, start_chance = model
+    place, met, jump, longer, at, gain, more = scratch
+    n_actions, end = reward.shape[1], len(row)
+    for learner in range(len(policies)):
+        place[end], jump[0], gain[0] = 1, 0, 0.0  # `place` holds 1 more, and 0 for not met
+        for i in range(len(starts)):
+            met[i + 1], place[starts[i]], at[i] = starts[i], i + 2, i + 1
+        n, i, lawful = len(starts) + 1, 1, True
+        while i < n:
+            state = met[i]
+            action = policies[learner, row[state]]
+            lawful &= legal[state, action]
+            following = successor[uint64(state * n_actions + action)]
+            new = place[following] == 0
+            met[n] = following
+            n += new
+            place[following] += n * new
+            jump[i], gain[i] = place[following] - 1, reward[state, action]
+            i += 1
+        for i in range(uint64(n)):
+            place[met[i]] = 0
+
+        total, span, going = 0.0, 1, 1
+        left = limit if limit else 1 << 62
+        while True:
+            if left & 1 or (left and not going):
+                for i in range(uint64(len(starts))):
+                    total += start_chance[i] * gain[at[i]]
+                    at[i] = jump[at[i]]
+            left >>= 1
+            if not going or (span >= n and not (limit and left)):
+                break
+            going = 0
+            for i in range(uint64(n)):
+                longer[i], more[i] = jump[jump[i]], gain[i] + gain[jump[i]]
+                going |= longer[i]
+            jump, longer, gain, more, span = longer, jump, more, gain, span * 2
+        returns[learner] = total if limit or not going else np.nan
+        status[learner] = ILLEGAL if not lawful else ENDLESS if going else FINISHES
+
+
+@njit(cache=True, nogil=True)
+def _all_finish(source: np.ndarray, target: np.ndarray, ending: np.ndarray) -> bool:
+    """Whether the end can be reached from every state, by a search back from it."""
+    n = len(ending)
+    latest, earlier = np.empty(n, np.int64), np.empty(len(source), np.int64)
+    queue, found = np.empty(n, np.int64), np.empty(n, np.int64)
+    done = queued = 0
+    for state in range(n):
+        latest[state], found[state], queue[queued] = -1, ending[state] > 0, state
+        queued += found[state]
+    for move in range(len(source)):
+        earlier[move], latest[target[move]] = latest[target[move]], move
+    while done < queued:
+        move = latest[queue[done]]
+        done += 1
+        while move >= 0:
+            if not found[source[move]]:
+                found[source[move]], queue[queued] = 1, source[move]
+                queued += 1
+            move = earlier[move]
+    return queued == n
+
+
+@njit(cache=True, nogil=True)
+def _step_through(
+    source: np.ndarray, target: np.ndarray, chance: np.ndarray, value: np.ndarray, limit: int
+) -> bool:
+    """Turn the rewards in `value` [n] into their sums over `limit` steps, unless that is slow."""
+    n = len(value)
+    due, later = np.empty(n), np.empty(n)  # each state's expected reward so many steps ahead
+    largest = 0.0
+    for i in range(n):
+        due[i], later[i], largest = value[i], 0.0, max(largest, abs(value[i]))
+    for step in range(1, limit):
+        if step * (n + len(source)) > STEPPING_WORK:
+            return False
+        for move in range(len(source)):
+            later[source[move]] += chance[move] * due[target[move]]
+        # Averaging never widens a change, so holding the rewards fixed errs by change × left².
+        left = float(limit - step)
+        allowance, changing = NEGLIGIBLE * largest / (left * left), 0
+        for i in range(n):
+            changing += abs(later[i] - due[i]) > allowance
+            value[i] += later[i]
+            due[i] = 0.0
+        due, later = later, due
+        if not changing:
+            for i in range(n):
+                value[i] += (left - 1) * due[i]
+            break
+    return True
+
+
+@njit(cache=True, nogil=True)
+def stochastic_returns(
+    policies: np.ndarray,
+    model: tuple,
+    limit: int,
+    scratch: tuple,
+    returns: np.ndarray,
+    status: np.ndarray,
+) -> None:
+    """Each policy's return, from its chain over the states it can reach; `limit` is 0 for none."""
+    first, successor, chance, reward, ending, legal, row, starts, start_chance = model
+    place, met, source, target, weight, value, ends = scratch
+    for learner in range(len(policies)):
+        for i in range(len(starts)):
+            met[i], place[starts[i]] = starts[i], i + 1  # `place` holds 1 more, and 0 for not met
+        n, i, moves, lawful = len(starts), 0, 0, True
+        while i < n:
+            state = met[i]
+            action = policies[learner, row[state]]
+            lawful &= legal[state, action]
+            value[i], ends[i] = reward[state, action], ending[state, action]
+            pair = state * reward.shape[1] + action
+            for move in range(first[pair], first[pair + 1]):
+                following = successor[move]
+                new = place[following] == 0
+                met[n] = following
+                n += new
+                place[following] += n * new
+                source[moves], target[moves] = i, place[following] - 1
+                weight[moves] = chance[move]
+                moves += 1
+            i += 1
+        for i in range(n):
+            place[met[i]] = 0
+
+        finishes, solved = _all_finish(source[:moves], target[:moves], ends[:n]), True
+        if limit:
+            solved = _step_through(source[:moves], target[:moves], weight, value[:n], limit)
+        elif finishes and n <= DENSE_STATES:
+            eliminate(source[:moves], target, weight, ends, value[:n])
+        elif finishes:
+            solved = False
+        total = 0.0 if limit or finishes else np.nan
+        for i in range(len(starts)):
+            total += start_chance[i] * value[i]
+        returns[learner] = total
+        status[learner] = FINISHES if finishes else ENDLESS
+        if not (lawful and solved):
+            status[learner] = TOO_LARGE if lawful else ILLEGAL
