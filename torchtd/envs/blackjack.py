@@ -78,4 +78,4 @@ def blackjack(sab: bool, natural: bool) -> MDP:
         state = codec.size + shown - 1 if hand == NATURAL else row_of[total, shown, soft]
         start[state] += CARDS[first] * CARDS[second] * CARDS[shown]
     row = np.array([row_of[observation] for observation in seen], np.int32)
-    return MDP.assemble(from_flat(*zip(*listed, strict=True)), start, row=row, observations=codec)
+    return MDP.assemble(from_flat(*np.array(listed).T), start, row=row, observations=codec)

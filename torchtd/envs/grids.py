@@ -106,12 +106,12 @@ def destinations(grid: Grid, wind: Sequence[int] | int = 0) -> np.ndarray:
     """int [S, A]: where each move leads. `wind` [width] lifts an agent leaving that column."""
     letters = grid.letters()
     height, width = letters.shape
-    row, column = np.indices(letters.shape, np.int32)
-    down, right = np.array(grid.moves, np.int32).T
-    to_row = np.clip((row - np.asarray(wind, np.int32))[..., None] + down, 0, height - 1)
+    row, column = np.indices(letters.shape)
+    down, right = np.array(grid.moves).T
+    to_row = np.clip((row - np.asarray(wind))[..., None] + down, 0, height - 1)
     to_column = np.clip(column[..., None] + right, 0, width - 1)
     target = (to_row * width + to_column).reshape(letters.size, -1)
-    here = np.arange(letters.size, dtype=np.int32)[:, None]
+    here = np.arange(letters.size)[:, None]
     return np.where(letters.ravel()[target] == b"#", here, target)
 
 

@@ -137,7 +137,7 @@ class MDP(gymnasium.Env):
         self.metadata = {"render_modes": ["ansi", "rgb_array"] if grid else [], "render_fps": 4}
 
         self.legal = np.diff(self.first).reshape(self.n_states, self.n_actions) > 0
-        can_act = self.legal.any(axis=1)
+        can_act = np.count_nonzero(self.legal, axis=1) > 0
         self.restricted = not self.legal[can_act].all()
         stranded = ~(can_act[self.next_state] | self.terminated)
         if stranded.any():
@@ -199,10 +199,9 @@ class MDP(gymnasium.Env):
             start, counts = saved["start"], np.diff(saved["first"])
             n_actions = len(counts) // len(start)
             state, action = np.divmod(np.arange(len(counts)).repeat(counts), n_actions)
-            columns = [saved[name] for name in Outcomes._fields[3:-1]]
-            table = outcomes.from_flat(
-                state, action, *columns, saved.get("reward_std"), len(start), n_actions
-            )  # type: ignore[call-arg]
+            chance, successor, reward, ends = (saved[name] for name in Outcomes._fields[3:-1])
+            columns = state, action, chance, successor, reward, ends, saved.get("reward_std")
+            table = outcomes.from_flat(*columns, len(start), n_actions)
             return cls.assemble(
                 table,
                 start,

@@ -27,7 +27,7 @@ class _Part(NamedTuple):
 
     path: tuple[Any, ...]
     space: Any
-    count: np.ndarray  # int64 [d]
+    radix: np.ndarray  # int64 [d]
     low: np.ndarray  # [d]
     width: np.ndarray | None  # float64 [d], of one bin; None where each integer is its own digit
 
@@ -36,14 +36,14 @@ class _Part(NamedTuple):
         shaped = values.ndim and values.shape[1:] == self.space.shape
         if not shaped or values.dtype.kind not in "biuf":
             raise UsageError(f"{values} is not a batch of values of the space {self.space}.")
-        offset = values.reshape(len(values), len(self.count)) - self.low
+        offset = values.reshape(len(values), len(self.radix)) - self.low
         if self.width is None:
             digits, good = (
                 offset,
-                (offset >= 0) & (offset < self.count) & (offset == offset.round()),
+                (offset >= 0) & (offset < self.radix) & (offset == offset.round()),
             )
         else:
-            digits = np.minimum(np.maximum(offset / self.width, 0), self.count - 1)
+            digits = np.minimum(np.maximum(offset / self.width, 0), self.radix - 1)
             good = digits == digits
         if not good.all():
             raise UsageError(f"{values[good.all(1).argmin()]} is outside the space {self.space}.")
@@ -68,7 +68,7 @@ class Codec:
         self.bins = _resolve_bins([leaf for _, leaf in leaves], bins)
         remaining = iter(self.bins) if self.bins else None
         self._parts = [_part(path, leaf, remaining) for path, leaf in leaves]
-        counts = [int(count) for part in self._parts for count in part.count]
+        counts = [int(count) for part in self._parts for count in part.radix]
         self.size: int = 1
         for count in counts:
             self.size *= count
@@ -126,7 +126,7 @@ class Codec:
 
     def _decode(self, rows: np.ndarray, finish: Callable[[np.ndarray], Any]) -> Any:
         digits = rows[:, None] // self._strides % self._counts
-        columns = np.split(digits, np.cumsum([len(part.count) for part in self._parts]), axis=1)
+        columns = np.split(digits, np.cumsum([len(part.radix) for part in self._parts]), axis=1)
         values = (finish(part.values(own)) for part, own in zip(self._parts, columns, strict=False))
         return _assemble(self.space, values)
 
@@ -189,7 +189,7 @@ def _resolve_bins(leaves: list[Any], bins: Any) -> list[list[float]] | None:
     bounds = [ends for box in boxes for ends in zip(box.low.flat, box.high.flat, strict=True)]
     if not bounds:
         raise UsageError("bins applies to Box observations, and these are discrete; leave it out.")
-    entries = bins if np.iterable(bins) else [bins] * len(bounds)
+    entries: Any = bins if np.iterable(bins) else [bins] * len(bounds)
     if len(entries) != len(bounds):
         raise UsageError(
             f"bins has {len(entries)} entries for {len(bounds)} Box dimensions. Give {_BINS_FORMS}."

@@ -96,7 +96,7 @@ def _family(base: gymnasium.Env) -> str | None:
 
 
 def _doubt(outer: list[Any], base: Any, family: str | None) -> str | None:
-    """Why the env may stray from its model. A probe can miss these, so vouching cannot lift them."""
+    """Why the env may stray from its model. A probe can miss these, so vouching is not enough."""
     for wrapper in outer:
         if type(wrapper) not in TRANSPARENT_WRAPPERS or {"step", "reset"} & vars(wrapper).keys():
             return f"the wrapper {type(wrapper).__name__} may change what its model describes"

@@ -24,7 +24,9 @@ def verify(mdp: MDP, env: gymnasium.Env) -> int:
     """Raise unless the unwrapped env behaves like `mdp`; return the number of steps compared."""
     env.reset(seed=0)
     starts = Counter(mdp.observations.encode_one(env.reset()[0]) for _ in range(RESETS))
-    tests = {"At reset": (starts, dict(enumerate(mdp.start.tolist())))}
+    tests: dict[str, tuple[Counter, Chances]] = {
+        "At reset": (starts, dict(enumerate(mdp.start.tolist())))
+    }
     steps = min(max(STEPS_PER_PAIR * mdp.legal.size, MIN_STEPS), MAX_STEPS)
     for (state, action), seen in _explore(mdp, env, steps).items():
         tests[_place(mdp, state, action)] = seen, _listed(mdp, state, action)
@@ -53,7 +55,7 @@ def _explore(mdp: MDP, env: gymnasium.Env, steps: int) -> dict[tuple[int, int], 
     """Count each pair's outcomes along a walk that heads for the pairs it has tried least."""
     counts: dict[tuple[int, int], Counter] = defaultdict(Counter)
     novelty: dict[int, list[float]] = defaultdict(lambda: [100.0] * mdp.n_actions)
-    can_act = mdp.legal.any(axis=1).tolist()
+    can_act = np.count_nonzero(mdp.legal, axis=1)
     left = state = 0
     for _ in range(steps):
         if not left:
