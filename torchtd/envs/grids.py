@@ -106,7 +106,7 @@ def destinations(grid: Grid, wind: Sequence[int] | int = 0) -> np.ndarray:
     """int [S, A]: where each move leads. `wind` [width] lifts an agent leaving that column."""
     letters = grid.letters()
     height, width = letters.shape
-    row, column = np.indices(letters.shape)
+    row, column = np.mgrid[:height, :width]
     down, right = np.array(grid.moves).T
     to_row = np.clip((row - np.asarray(wind))[..., None] + down, 0, height - 1)
     to_column = np.clip(column[..., None] + right, 0, width - 1)

@@ -168,6 +168,9 @@ def from_matrices(transitions: Any, rewards: Any, terminal: Any) -> Outcomes:
     n_states = shape[-1]
     n_actions = shape[1] if len(shape) == 3 else shape[0] // n_states
     transitions = transitions.reshape(n_states * n_actions, n_states)
+    if hasattr(transitions, "tocsr"):
+        transitions = transitions.tocsr(copy=True)
+        transitions.sum_duplicates()
     pair, next_state = (axis.astype(np.int64) for axis in transitions.nonzero())
     if not len(pair):
         raise UsageError("transitions holds only zeros; give each legal action its probabilities.")

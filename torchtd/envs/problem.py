@@ -189,6 +189,8 @@ def _from_vector_env(
         return _with_mask(replace(own, n_envs=envs.num_envs), action_mask)
 
     autoreset_mode(envs)
+    if action_mask and "action_mask" not in envs.reset()[1]:
+        raise UsageError(NO_MASK)
     name, limit, masked = _name(core), getattr(core, LIMIT, None), False
     if isinstance(own, Problem):
         name, limit, masked = own.name, own.time_limit, own.masked

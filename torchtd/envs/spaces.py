@@ -12,6 +12,7 @@ from torchtd.errors import UsageError
 MAX_SIZE = 2**31 - 1
 # Envs write "unbounded" as infinity or as the largest float32.
 UNBOUNDED = 1e38
+_ARRAY_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box
 _BINS_FORMS = "an integer, or for each dimension an integer or [count, low, high]"
 
 
@@ -25,7 +26,6 @@ def to_numpy(values: Any) -> np.ndarray:
 class _Part(NamedTuple):
     """One array-valued space within the whole, flattened to d dimensions."""
 
-    path: tuple[Any, ...]
     space: Any
     radix: np.ndarray  # int64 [d]
     low: np.ndarray  # [d]
@@ -64,10 +64,10 @@ class Codec:
 
     def __init__(self, space: Space, bins: Any = None) -> None:
         self.space = space
-        leaves = list(_leaves(space))
-        self.bins = _resolve_bins([leaf for _, leaf in leaves], bins)
+        leaves = _leaves(space, space)
+        self.bins = _resolve_bins(leaves, bins)
         remaining = iter(self.bins) if self.bins else None
-        self._parts = [_part(path, leaf, remaining) for path, leaf in leaves]
+        self._parts = [_part(leaf, remaining) for leaf in leaves]
         counts = [int(count) for part in self._parts for count in part.radix]
         self.size: int = 1
         for count in counts:
@@ -99,17 +99,16 @@ class Codec:
             return row
         return int(self._encode(value, None)[0])
 
+    def encode_each(self, values: Any) -> np.ndarray:
+        """int64 [n], from a sequence of n single values."""
+        return self.encode(_stack(self.space, values))
+
     def _encode(self, whole: Any, index: Any) -> np.ndarray:
-        digits = []
-        for part in self._parts:
-            values = whole
-            try:
-                for key in part.path:
-                    values = values[key]
-                values = to_numpy(values)[index]
-            except (LookupError, TypeError, ValueError) as error:
-                raise UsageError(f"{whole!r} does not fit the space {self.space}.") from error
-            digits.append(part.digits(values))
+        try:
+            arrays = [to_numpy(values)[index] for values in _leaves(self.space, whole)]
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"{whole!r} does not fit the space {self.space}.") from error
+        digits = [part.digits(values) for part, values in zip(self._parts, arrays, strict=True)]
         return np.concatenate(digits, axis=1) @ self._strides
 
     def decode(self, rows: Any) -> Any:
@@ -139,19 +138,23 @@ class Codec:
         return cls(_rebuild(saved["space"]), saved["bins"])
 
 
-def _leaves(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(space, spaces.Tuple | spaces.Dict) and len(space):
-        for key in space.spaces if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from _leaves(space[key], (*path, key))  # type: ignore[index]
-    elif isinstance(
-        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box
-    ):
-        yield path, space
+def _leaves(space: Space, whole: Any) -> list[Any]:
+    """The innermost members of a nested value of `space`, or of the space itself."""
+    if isinstance(space, spaces.Tuple):
+        members = zip(space.spaces, whole, strict=True)
+    elif isinstance(space, spaces.Dict):
+        members = zip(space.values(), [whole[key] for key in space], strict=True)
     else:
-        raise UsageError(
-            f"The space {space} is not supported. Wrap the env so that it uses Discrete, "
-            "MultiDiscrete, MultiBinary or Box, or a Tuple or Dict of those."
-        )
+        return [whole]
+    return [leaf for inner, value in members for leaf in _leaves(inner, value)]
+
+
+def _stack(space: Space, values: Any) -> Any:
+    if isinstance(space, spaces.Tuple):
+        return [_stack(inner, [one[i] for one in values]) for i, inner in enumerate(space.spaces)]
+    if isinstance(space, spaces.Dict):
+        return {key: _stack(inner, [one[key] for one in values]) for key, inner in space.items()}
+    return np.array([to_numpy(one) if hasattr(one, "detach") else one for one in values])
 
 
 def _assemble(space: Space, values: Iterator[Any]) -> Any:
@@ -162,12 +165,17 @@ def _assemble(space: Space, values: Iterator[Any]) -> Any:
     return next(values)
 
 
-def _part(path: tuple[Any, ...], space: Any, bins: Iterator[list[float]] | None) -> _Part:
-    size = math.prod(space.shape)
+def _part(space: Any, bins: Iterator[list[float]] | None) -> _Part:
+    if not isinstance(space, _ARRAY_SPACES):
+        raise UsageError(
+            f"The space {space} is not supported. Wrap the env so that it uses Discrete, "
+            "MultiDiscrete, MultiBinary or Box, or a Tuple or Dict of those."
+        )
+    size = math.prod(space.shape or ())
     if isinstance(space, spaces.Box):
         if bins is not None:
             count, low, high = np.array([next(bins) for _ in range(size)]).T
-            return _Part(path, space, count.astype(np.int64), low, (high - low) / count)
+            return _Part(space, count.astype(np.int64), low, (high - low) / count)
         if space.dtype.kind == "f" or not space.is_bounded():
             raise UsageError(f"{space} is continuous, so a table needs bins: {_BINS_FORMS}.")
         low = space.low
@@ -176,9 +184,7 @@ def _part(path: tuple[Any, ...], space: Any, bins: Iterator[list[float]] | None)
         count, low = np.full(size, 2), np.zeros(size)
     else:
         count, low = space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
-    return _Part(
-        path, space, np.ravel(count).astype(np.int64), np.ravel(low).astype(np.int64), None
-    )
+    return _Part(space, np.ravel(count).astype(np.int64), np.ravel(low).astype(np.int64), None)
 
 
 def _resolve_bins(leaves: list[Any], bins: Any) -> list[list[float]] | None:

@@ -90,12 +90,12 @@ class Transitions:
             self._resetting = ended if any_ended else None
         return Step(real, next_state, reward, terminated, truncated, next_legal, state, legal)
 
-    def _final_rows(self, info: dict[str, Any], ended: np.ndarray) -> Any:
+    def _final_rows(self, info: dict[str, Any], ended: np.ndarray) -> np.ndarray:
         final = info.get("final_obs")
         if final is None:
             raise UsageError('A SAME_STEP vector env must give info["final_obs"] when it resets.')
         if isinstance(final, np.ndarray) and final.dtype == object:
-            return [self._observations.encode_one(one) for one in final[ended]]
+            return self._observations.encode_each(final[ended])
         return self._observations.encode(final, ended)
 
     def _legal(self, info: dict[str, Any], unneeded: np.ndarray | bool) -> np.ndarray | None:

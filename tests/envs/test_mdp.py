@@ -1,0 +1,291 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from gymnasium.utils.env_checker import check_env
+from safetensors.numpy import load, save
+
+from torchtd.envs import textbook
+from torchtd.envs.mdp import MDP
+from torchtd.envs.problem import resolve
+from torchtd.errors import UsageError
+
+textbook.register()
+CLIFF = "............\n" * 3 + "SCCCCCCCCCCG\n"
+
+
+def listed(mdp, state, action):
+    pair = state * mdp.n_actions + action
+    columns = mdp.probability, mdp.next_state, mdp.reward, mdp.terminated
+    return list(zip(*(c[mdp.first[pair] : mdp.first[pair + 1]] for c in columns), strict=True))
+
+
+def same(one, other):
+    a, b = one.to_arrays(), other.to_arrays()
+    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
+
+
+def values(mdp, gamma=1.0, choose=lambda q: q.max(axis=1)):
+    """Plain value iteration; `choose` turns Q [S, A] into V [S]."""
+    pair = np.arange(mdp.legal.size).repeat(np.diff(mdp.first))
+    v = np.zeros(mdp.n_states)
+    for _ in range(2000):
+        target = mdp.reward + gamma * ~mdp.terminated * v[mdp.next_state]
+        q = np.bincount(pair, mdp.probability * target, mdp.legal.size).reshape(mdp.legal.shape)
+        v = choose(np.where(mdp.legal, q, -np.inf))
+    return v
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs"),
+    [
+        ("Taxi-v4", {}),
+        ("Taxi-v4", {"is_rainy": True, "rainy_probability": 0.6}),
+        ("FrozenLake-v1", {"success_rate": 1.0, "reward_schedule": (5, -2, -1)}),
+        ("FrozenLake-v1", {"desc": ["SFS", "FHG"], "max_episode_steps": 3}),
+        ("FrozenLake8x8-v1", {}),
+        ("CliffWalking-v1", {"is_slippery": True}),
+    ],
+)
+def test_models_match_gymnasium_step_for_step(env_id, kwargs):
+    real, model = gym.make(env_id, **kwargs), resolve(env_id, kwargs).mdp.fresh()
+    assert real.reset(seed=3)[0] == model.reset(seed=3)[0]
+    for action in np.random.default_rng(0).integers(real.action_space.n, size=1500):
+        expected, got = real.step(action), model.step(action)
+        assert got[:4] == expected[:4]
+        assert np.array_equal(got[4].get("action_mask"), expected[4].get("action_mask"))
+        if got[2] or got[3]:
+            assert real.reset()[0] == model.reset()[0]
+
+
+@pytest.mark.parametrize("env_id", [*textbook.ENTRY_POINTS, "Taxi-v4", "Blackjack-v1"])
+@pytest.mark.filterwarnings("ignore:.*Not able to test alternative render modes")
+def test_models_are_envs_and_survive_saving(env_id):
+    mdp = resolve(env_id, {"max_episode_steps": 9}).mdp
+    check_env(mdp.fresh(), skip_close_check=True)
+    loaded = MDP.from_saved(load(save(mdp.to_arrays())))
+    assert same(loaded, mdp)
+    assert (loaded.grid, loaded.time_limit) == (mdp.grid, 9)
+    assert loaded.observation_space == mdp.observation_space
+
+
+def test_a_damaged_model_is_refused():
+    arrays = resolve("FrozenLake-v1").mdp.to_arrays()
+    with pytest.raises(UsageError, match="damaged"):
+        MDP.from_saved(arrays | {"next_state": arrays["next_state"] + 1})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_form_of_arrays_gives_the_same_mdp(seed):
+    rng = np.random.default_rng(seed)
+    p = rng.random((4, 3, 4)) * (rng.random((4, 3, 4)) < 0.5) + np.eye(4)[:, None]
+    p /= p.sum(axis=2, keepdims=True)
+    r = rng.normal(size=p.shape)
+    table = [
+        [[(p[s, a, t], t, r[s, a, t], t == 3) for t in range(4)] for a in range(3)]
+        for s in range(3)
+    ]
+    expected = MDP.from_table([*table, [[(1.0, 3, 0.0, True)]] * 3])
+    for form in (
+        np.asarray,
+        np.ndarray.tolist,
+        torch.tensor,
+        scipy.sparse.coo_array,
+        lambda array: scipy.sparse.csr_matrix(array.reshape(12, 4)),
+    ):
+        assert same(MDP(form(p), form(r), terminal=[3]), expected)
+    by_pair = MDP(p, r[:, :, 0], terminal=np.arange(4) == 3)
+    assert {outcome[2] for outcome in listed(by_pair, 1, 2)} == {r[1, 2, 0]}
+    assert expected.start.tolist() == [1 / 3, 1 / 3, 1 / 3, 0]
+
+
+def test_repeated_sparse_entries_add_up():
+    halves = scipy.sparse.csr_array(([0.5, 0.5], [0, 0], [0, 2]), shape=(1, 1))
+    assert listed(MDP(halves, [[3]]), 0, 0) == [(1, 0, 3, False)]
+    assert halves.nnz == 2
+
+
+def test_outcomes_keep_their_order_and_missing_pairs_are_illegal():
+    mdp = MDP.from_outcomes(
+        state=[1, 0, 0, 0],
+        action=[1, 0, 0, 0],
+        probability=[1, 0.75, 0, 0.25],
+        next_state=[2, 1, 0, 1],
+        reward=[5, 2, 9, 1],
+        terminated=[1, 0, 0, 0],
+    )
+    assert listed(mdp, 0, 0) == [(0.75, 1, 2, False), (0.25, 1, 1, False)]
+    assert mdp.legal.tolist() == [[True, False], [False, True], [False, False]]
+
+
+STAY = np.eye(2)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: MDP([[[1, 0]], [[0.5, 0.4]]], [[0], [0]]), "State 1, action 0.*sum.*0.9"),
+        (lambda: MDP([[[1, 0]], [[-0.5, 1.5]]], [[0], [0]]), "State 1, action 0.*-0.5"),
+        (lambda: MDP([[[1, 0]], [[np.nan, 1]]], [[0], [0]]), "State 1, action 0.*nan"),
+        (lambda: MDP(STAY, [[0], [np.inf]]), "State 1, action 0: a reward"),
+        (lambda: MDP(np.ones((3, 2, 2)) / 2, np.zeros((2, 3))), "actions come first"),
+        (lambda: MDP(STAY, [0, 0]), "rewards has shape"),
+        (lambda: MDP([[[0, 1]], [[0, 0]]], [[0], [0]]), "State 0, action 0 leads to state 1"),
+        (lambda: MDP(STAY, [[0], [0]], start=2), "start must be"),
+        (lambda: MDP(STAY, [[0], [0]], start=[0.5, 0.6]), "start must be"),
+        (lambda: MDP(STAY, [[0], [0]], terminal=[2]), "terminal must"),
+        (lambda: MDP(STAY, [[0], [0]], time_limit=0), "time limit"),
+        (lambda: MDP([[1], [1, 0]], 0), "rectangular"),
+        (lambda: MDP.from_outcomes([0, 0], [0], 1, 0, 0), "one shape"),
+        (lambda: MDP.from_outcomes(0, 0, 1, 0.5, 0), "whole number"),
+        (lambda: MDP.from_outcomes(0, 0, 1, 10**12, 0), "over the limit"),
+        (lambda: MDP.from_table({0: {1: [(1.0, 0, 0)]}}), "State 0, action 1"),
+        (lambda: MDP.from_table({}), "one or more outcomes"),
+        (lambda: MDP.from_map("\n  S..\n  .x.\n  ..G"), "line 3, column 4: 'x'"),
+        (lambda: MDP.from_map("S..\n..\n..G"), "line 2, column 3"),
+        (lambda: MDP.from_map("..G"), "no start"),
+        (lambda: MDP.from_map("\n"), "no start"),
+        (lambda: MDP.from_map("S.G", slip=2), "slip"),
+        (lambda: MDP.from_map("missing.txt"), "Cannot read"),
+    ],
+)
+def test_mistakes_are_named(build, message):
+    with pytest.raises(UsageError, match=message):
+        build()
+
+
+@pytest.mark.parametrize("slippery", [False, True])
+def test_a_drawn_cliff_is_gymnasiums(slippery):
+    mdp = MDP.from_map(CLIFF, slip=2 / 3 * slippery)
+    table = gym.make("CliffWalking-v1", is_slippery=slippery).unwrapped.P
+    for state in range(37):
+        for action in range(4):
+            assert np.allclose(listed(mdp, state, action), table[state][action])
+    assert mdp.grid == resolve("CliffWalking-v1").mdp.grid
+
+
+def test_walls_holes_and_several_starts():
+    mdp = MDP.from_map(["S#G", "CHS"], goal_reward=7, hole_reward=-3)
+    assert listed(mdp, 0, 1) == [(1, 0, -1, False)]
+    assert listed(mdp, 0, 2) == [(0.5, 0, -100, False), (0.5, 5, -100, False)]
+    assert listed(mdp, 5, 0) == [(1, 2, 7, True)]
+    assert listed(mdp, 5, 3) == [(1, 4, -3, True)]
+    assert mdp.start.tolist() == [0.5, 0, 0, 0, 0, 0.5]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLIFF.replace("\n", "\r\n"),
+        "\ufeff" + CLIFF,
+        "\n" + CLIFF.replace("\n", " \t\n") + "\n \n",
+        CLIFF.lower().replace(".", "f").rstrip(),
+    ],
+)
+def test_maps_as_people_save_them(text, tmp_path):
+    path = tmp_path / "map.txt"
+    path.write_bytes(text.encode())
+    assert same(resolve(str(path)).mdp, MDP.from_map(CLIFF))
+    assert same(MDP.from_map(text), MDP.from_map(CLIFF))
+
+
+def test_rendering_shows_the_agent():
+    text, image = (MDP.from_map("S.\n#G").fresh(mode) for mode in ("ansi", "rgb_array"))
+    for env in text, image:
+        env.reset(seed=0)
+    before = image.render()
+    text.step(1), image.step(1)
+    assert text.render() == "S@\n#G\n"
+    assert (image.render()[24, 72] == before[24, 24]).all()
+    assert (image.render()[24, 24] != before[24, 24]).any()
+
+
+def test_lake_grid_moves_follow_its_actions():
+    mdp = resolve("FrozenLake-v1", {"is_slippery": False}).mdp
+    assert mdp.grid.cells == ("S...", ".H.H", "...H", "H..G")
+    for action, (down, right) in enumerate(mdp.grid.moves):
+        assert listed(mdp, 9, action)[0][1] == 9 + 4 * down + right
+
+
+def test_textbook_values():
+    def solved(name, **how):
+        mdp = resolve(f"torchtd/{name}-v0").mdp
+        v = values(mdp, **how)
+        return v, v @ mdp.start
+
+    def uniform(q):
+        return q.mean(axis=1)
+
+    assert np.allclose(solved("RandomWalk", choose=uniform)[0], np.arange(1, 6) / 6)
+    assert np.allclose(solved("RandomWalk19", choose=uniform)[0], np.arange(-9, 10) / 10)
+    assert solved("WindyGridworld")[1] == -15
+    assert solved("NoisyGrid", gamma=0.95)[1] == pytest.approx(0.3627, abs=1e-4)
+    assert solved("MaximizationBias")[0].tolist() == [0, -0.1]
+
+
+def test_maximization_bias_takes_any_action_and_pays_normal_rewards():
+    env = gym.make("torchtd/MaximizationBias-v0")
+    env.reset(seed=0)
+    rewards = []
+    for action in list(range(10)) * 400:
+        assert env.reset()[1]["action_mask"].tolist() == [1, 1] + [0] * 8
+        assert env.step(action)[2] == action % 2
+        if action % 2 == 0:
+            rewards.append(env.step(action)[1])
+    assert np.mean(rewards) == pytest.approx(-0.1, abs=0.07)
+    assert np.std(rewards) == pytest.approx(1, abs=0.06)
+
+
+def test_blackjack_exact_values():
+    mdp = resolve("Blackjack-v1").mdp
+    assert values(mdp) @ mdp.start == pytest.approx(-0.043113105413, abs=1e-11)
+    hit = mdp.observations.decode(mdp.row)[0] < 20
+    sticking_on_20 = values(mdp, choose=lambda q: np.where(hit, q[:, 1], q[:, 0]))
+    assert sticking_on_20 @ mdp.start == pytest.approx(-0.3501, abs=1e-4)
+
+
+@pytest.mark.parametrize(("sab", "natural"), [(True, True), (False, True), (False, False)])
+@pytest.mark.parametrize("hand", [[1, 10], [1, 5, 5], [10, 8]])
+def test_blackjack_pays_as_gymnasium_does(sab, natural, hand):
+    """Gymnasium's own step, summed over every sequence of cards that the dealer can draw."""
+
+    class NeedsCard(Exception):
+        pass
+
+    class EmptyDeck:
+        def choice(self, deck):
+            raise NeedsCard
+
+    env = gym.make("Blackjack-v1", sab=sab, natural=natural).unwrapped
+    env.np_random = EmptyDeck()
+
+    def expected(dealer):
+        total = 0.0
+        for card in range(1, 11):
+            env.player, env.dealer = hand, [*dealer, card]
+            try:
+                reward = env.step(0)[1]
+            except NeedsCard:
+                reward = expected([*dealer, card])
+            total += reward * (4 if card == 10 else 1) / 13
+        return total
+
+    mdp = resolve("Blackjack-v1", {"sab": sab, "natural": natural}).mdp
+    for shown in 1, 7, 10:
+        truth = expected([shown])
+        states = np.flatnonzero(mdp.row == mdp.observations.encode_one(env._get_obs()))
+        outcomes = listed(mdp, states[-1 if len(hand) == 2 else 0], 0)
+        assert sum(p * reward for p, _, reward, _ in outcomes) == pytest.approx(truth)
+
+
+def test_blackjack_deals_only_what_its_model_lists():
+    env, mdp = gym.make("Blackjack-v1"), resolve("Blackjack-v1").mdp
+    env.reset(seed=0)
+    for _ in range(1000):
+        row, ended = mdp.observations.encode_one(env.reset()[0]), False
+        assert mdp.start[mdp.row == row].sum() > 0
+        while not ended:
+            observation, reward, ended, *_ = env.step(1)
+            before, row = row, mdp.observations.encode_one(observation)
+            assert (row, reward, ended) in [outcome[1:] for outcome in listed(mdp, before, 1)]
