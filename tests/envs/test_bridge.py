@@ -91,6 +91,22 @@ def test_the_cap_acts_as_a_time_limit(mode, kind):
         ]
 
 
+def test_a_third_party_env():
+    pytest.importorskip("kraken_crossing")
+    problem = resolve("kraken_crossing:KrakenCrossing-v0")
+    assert (problem.mdp, problem.observations.size, problem.actions.size) == (None, 1024, 10)
+    expected = [list(plain_loop(gym.make("KrakenCrossing-v0"), seed, False, 250)) for seed in SEEDS]
+    assert through(problem.open(3), 250) == expected
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_gymnasiums_torch_wrapper(mode):
+    pytest.importorskip("array_api_compat")
+    envs = gym.wrappers.vector.NumpyToTorch(SyncVectorEnv([taxi] * 3, autoreset_mode=mode))
+    bridge = resolve(envs, action_mask=True).open(3)
+    assert through(bridge, 20) == [list(plain_loop(taxi(), seed, True, 20)) for seed in SEEDS]
+
+
 class TensorCounter(VectorEnv):
     """Natively batched, on tensors: adds the action to a count from 1, and ends at 3."""
 
