@@ -1,0 +1,107 @@
+"""Finding the algorithm that a user names, and what its target asks of a learner."""
+
+import importlib
+import os
+import runpy
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from torchtd.algorithms.catalog import ALGORITHMS, Algorithm
+from torchtd.algorithms.credit import OneStep
+from torchtd.algorithms.tables import Estimates, SecondTableNeeded, Transition, row
+from torchtd.errors import UsageError, unknown
+from torchtd.ops import Memory, Value, record
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+def find(algo: object) -> tuple[str, Algorithm]:
+    """From a name, `module:function`, a target or an `Algorithm`; with the name to save it by."""
+    if isinstance(algo, str) and ":" not in algo:
+        if algo not in ALGORITHMS:
+            raise unknown("algorithm", algo, ALGORITHMS)
+        return algo, ALGORITHMS[algo]
+    rule = _import(algo) if isinstance(algo, str) else algo
+    if not isinstance(rule, Algorithm):
+        if not callable(rule):
+            raise UsageError(f"algo must be a name or a function of (q, t), not {rule!r}.")
+        rule = Algorithm(rule)
+    function = getattr(rule.target, "func", rule.target)  # sees through functools.partial
+    name = f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
+    return algo if isinstance(algo, str) else name, rule
+
+
+def _import(reference: str) -> object:
+    """A module in the working folder is read afresh, so that no edit to it is ever missed."""
+    module, _, name = reference.rpartition(":")
+    path = Path(module if module.endswith(".py") else module.replace(".", os.sep) + ".py")
+    try:
+        if path.is_file():
+            sys.path.insert(0, str(path.parent))
+            try:
+                contents = runpy.run_path(str(path), run_name=path.stem)
+            finally:
+                sys.path.remove(str(path.parent))
+        else:
+            contents = vars(importlib.import_module(module))
+    except Exception as error:
+        raise UsageError(f"Cannot load the rule {reference}: {_explain(error)}") from error
+    if name not in contents:
+        functions = [key for key, value in contents.items() if callable(value)]
+        raise unknown(f"rule in {module}", name, functions)
+    return contents[name]
+
+
+class Needs(NamedTuple):
+    next_action: bool
+    second_table: bool
+
+
+def needs(algorithm: Algorithm, n_actions: int, real: torch.dtype) -> Needs:
+    """Record the target once on a stand-in, to see what it reads and that it can be recorded."""
+    memory = Memory(1, torch.device("cpu"), real)
+    width = 1 if algorithm.predicts else n_actions
+    table = memory.table("q", 2 * (width + 1), width, real)
+    my = memory.registers(index=torch.int32, next_action=torch.int32, real=real, out=real)
+
+    def probe(double: bool) -> None:
+        q = Estimates(table, side=my.index if double else None)
+        state, action = my.index.below(table.rows // (1 + double)), my.index.below(width)
+        t = Transition(state, action, my.real, state, action, my.real, my.real > 0, my.real, row)
+        target = algorithm.target(q, replace(t, next_action=my.next_action.below(width)))
+        if not isinstance(target, Value) or target.width > 1:
+            raise TypeError("a target returns one number for each learner, built from q and t")
+        my.out = target
+
+    try:
+        try:
+            double, program = False, record(lambda: probe(False), real)
+        except SecondTableNeeded:
+            double, program = True, record(lambda: probe(True), real)
+    except Exception as error:
+        raise UsageError(f"Cannot compile the rule: {_explain(error, algorithm)}") from error
+    if double and (algorithm.credit is not OneStep or algorithm.predicts):
+        raise UsageError("A target that uses q.other works only as one-step control.")
+    reads_it = any(register.tensor is my["next_action"] for register in program.registers)
+    return Needs(
+        (reads_it or algorithm.credit.needs_next_action) and not algorithm.predicts, double
+    )
+
+
+def _explain(error: Exception, algorithm: Algorithm | None = None) -> str:
+    """The error, and the user's own line that led to it."""
+    text = f"{type(error).__name__}: {error}"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((_PACKAGE, "<frozen", os.path.dirname(os.__file__)))
+    ]
+    if frames:
+        return f"{text}\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"
+    code = getattr(algorithm and algorithm.target, "__code__", None)
+    return f"{text}\n  {code.co_filename}, line {code.co_firstlineno}" if code else text

@@ -1,0 +1,242 @@
+"""Translate a program to LLVM IR in which each lane of a SIMD vector is one learner.
+
+Loops and rare branches, where learners go separate ways, run as scalar code, lane by lane.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from torchtd.engines import llvm_memory
+from torchtd.engines.llvm_memory import I32, I64, POINTER, TYPES, splat
+from torchtd.engines.unroll import Unroller
+from torchtd.ops.memory import Register, Table
+from torchtd.ops.program import Program, touched
+from torchtd.ops.tape import Node
+
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "max": ">", "min": "<"}
+_INSTRUCTIONS = {"and": "and_", "or": "or_", "shift": "lshr"}
+
+
+def translate(program: Program, lanes: int, offset_bits: int) -> ir.Module:
+    """The function `run(int64 *arguments)`, which any number of threads may call together.
+
+    The arguments are: a counter that hands out blocks of `lanes` learners, the number of
+    learners, the most steps to take, a stride through the blocks, each table's address and
+    entries per learner, and the address of each register that has a tensor.
+    """
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "run")
+    _Emitter(function, lanes, ir.IntType(offset_bits)).kernel(program)
+    return module
+
+
+class _Emitter(Unroller):
+    def __init__(self, function: ir.Function, lanes: int, offset_type: ir.IntType) -> None:
+        super().__init__()
+        self.code = ir.IRBuilder(function.append_basic_block())
+        self.lanes, self.offset_type = lanes, offset_type
+        self.scalar = lanes == 1
+        self.lane: Any = I32(0)  # the lane that scalar code works on
+        self.mask: Any = None  # the lanes that vector code works on
+        self.slots: dict[Register, Any] = {}
+        self.tables: dict[Table, tuple[Any, Any]] = {}  # the block's address, and its stride
+
+    def kernel(self, program: Program) -> None:
+        code, counter = self.code, self.code.function.args[0]
+        backed = [register for register in program.registers if register.tensor is not None]
+        count = 3 + 2 * len(program.tables) + len(backed)
+        arguments = (
+            code.load(code.gep(counter, [I64(1 + i)], source_etype=I64), typ=I64)
+            for i in range(count)
+        )
+        n_envs, most_steps, stride, *memory = arguments
+        n_blocks = code.udiv(code.add(n_envs, I64(self.lanes - 1)), I64(self.lanes))
+        self.slots = {each: self._slot(self._type(each.dtype)) for each in program.registers}
+
+        def claim() -> Any:
+            ticket = code.atomic_rmw("add", counter, I64(1), "monotonic")
+            return code.select(code.icmp_signed("<", ticket, n_blocks), ticket, I64(-1))
+
+        with self._loop(claim(), lambda ticket: code.icmp_signed(">=", ticket, I64(0))) as ticket:
+            block = code.urem(code.mul(code.load(ticket), stride), n_blocks)
+            first = code.mul(block, I64(self.lanes))
+            addresses = iter(memory)
+            for table in program.tables:
+                address, size = next(addresses), next(addresses)
+                start = self._element(address, code.mul(first, size), table.dtype)
+                self.tables[table] = start, size
+            homes = {each: self._element(next(addresses), first, each.dtype) for each in backed}
+            if not self.scalar:
+                left = splat(code, code.trunc(code.sub(n_envs, first), I32), self.lanes)
+                self.mask = code.icmp_signed("<", llvm_memory.count_up(I32, self.lanes), left)
+            for register, home in homes.items():
+                value = llvm_memory.load_lanes(code, home, register.dtype, self.mask)
+                code.store(value, self.slots[register])
+            self._repeat(program, most_steps)
+            for register in (each for each in program.written if each in homes):
+                llvm_memory.store_lanes(code, homes[register], self.get(register), self.mask)
+            code.store(claim(), ticket)
+        code.ret_void()
+
+    def _repeat(self, program: Program, most_steps: Any) -> None:
+        code = self.code
+        with self._loop(most_steps, lambda left: code.icmp_signed(">", left, I64(0))) as left:
+            self.emit(program.nodes)
+            remaining = code.sub(code.load(left), I64(1))
+            if program.active:
+                active = self._as_bits(self._masked(self.result(program.active)[0]))
+                anyone = code.icmp_unsigned("!=", active, active.type(0))
+                remaining = code.select(anyone, remaining, I64(0))
+            code.store(remaining, left)
+
+    def block(self, node: Node, argument: Any) -> None:
+        code = self.code
+        if not self.scalar and node.op == "when" and not node.detail:
+            outside, self.mask = self.mask, self._masked(argument)
+            self.emit(node.body)
+            self.mask = outside
+        elif not self.scalar:
+            wanted = argument
+            if node.op == "each":
+                wanted = code.icmp_signed(">", argument, self.constant(0, torch.int32))
+            with self._lane_by_lane(self._masked(wanted), node):
+                self.block(node, self.result(node.args[0])[0])
+        elif node.op == "when":
+            with code.if_then(argument):
+                self.emit(node.body)
+        elif node.op == "while":
+            with self._loop(argument, lambda again: again) as again:
+                self.emit(node.body)
+                code.store(self.result(node.body[-1].args[0])[0], again)
+        else:
+            with self._loop(I32(0), lambda turn: code.icmp_signed("<", turn, argument)) as turn:
+                self.results[node.body[0]] = [code.load(turn)]
+                self.emit(node.body)
+                code.store(code.add(code.load(turn), I32(1)), turn)
+
+    @contextmanager
+    def _lane_by_lane(self, lanes: Any, node: Node) -> Iterator[None]:
+        code, bits = self.code, self._as_bits(lanes)
+        with self._loop(bits, lambda left: code.icmp_unsigned("!=", left, bits.type(0))) as left:
+            waiting = code.load(left)
+            code.store(code.and_(waiting, code.sub(waiting, bits.type(1))), left)
+            self.lane = code.zext(code.cttz(waiting, ir.IntType(1)(1)), I32)
+            vectors, self.scalar = self.slots, True
+            self.slots = {}
+            for register in touched(node.body, "get", "set"):
+                self.slots[register] = self._slot(TYPES[register.dtype])
+                self.set(register, code.extract_element(code.load(vectors[register]), self.lane))
+            yield
+            this_lane = code.icmp_signed(
+                "==", llvm_memory.count_up(I32, self.lanes), splat(code, self.lane, self.lanes)
+            )
+            for register in touched(node.body, "set"):
+                changed = splat(code, self.get(register), self.lanes)
+                merged = code.select(this_lane, changed, code.load(vectors[register]))
+                code.store(merged, vectors[register])
+            self.slots, self.scalar = vectors, False
+
+    @contextmanager
+    def _loop(self, initial: Any, goes_on: Callable[[Any], Any]) -> Iterator[Any]:
+        """Repeat while `goes_on(variable)`. Yields the variable's slot, for the body to change."""
+        code = self.code
+        slot = self._slot(initial.type)
+        code.store(initial, slot)
+        test, body, end = (code.append_basic_block() for _ in range(3))
+        code.branch(test)
+        code.position_at_end(test)
+        code.cbranch(goes_on(code.load(slot)), body, end)
+        code.position_at_end(body)
+        yield slot
+        code.branch(test)
+        code.position_at_end(end)
+
+    def result(self, node: Node) -> list:
+        return [
+            self.code.extract_element(entry, self.lane)
+            if self.scalar and isinstance(entry.type, ir.VectorType)
+            else entry
+            for entry in self.results[node]
+        ]
+
+    def constant(self, number: float, dtype: torch.dtype) -> Any:
+        single = TYPES[dtype](number)
+        return single if self.scalar else ir.Constant(self._type(dtype), [single] * self.lanes)
+
+    def binary(self, op: str, dtype: torch.dtype, a: Any, b: Any) -> Any:
+        code, real = self.code, dtype.is_floating_point
+        if op in _COMPARISONS:
+            holds = (code.fcmp_ordered if real else code.icmp_signed)(_COMPARISONS[op], a, b)
+            return code.select(holds, a, b) if op in ("max", "min") else holds
+        return getattr(code, f"f{op}" if real else _INSTRUCTIONS.get(op, op))(a, b)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        return self.code.select(condition, a, b)
+
+    def cast(self, x: Any, source: torch.dtype, target: torch.dtype) -> Any:
+        code, widens = self.code, target.itemsize > source.itemsize
+        if source.is_floating_point and target.is_floating_point:
+            convert = code.fpext if widens else code.fptrunc
+        elif source.is_floating_point:
+            convert = code.fptosi
+        elif source == torch.bool:
+            convert = code.uitofp if target.is_floating_point else code.zext
+        elif target.is_floating_point:
+            convert = code.sitofp
+        else:
+            convert = code.sext if widens else code.trunc
+        return convert(x, self._type(target))
+
+    def view(self, x: Any, target: torch.dtype) -> Any:
+        return self.code.bitcast(x, self._type(target))
+
+    def load(self, table: Table, offset: Any, count: int) -> list:
+        start, offset = self._locate(table, offset)
+        return llvm_memory.gather(self.code, start, offset, table.dtype, count)
+
+    def store(self, table: Table, offset: Any, entries: list) -> None:
+        start, offset = self._locate(table, offset)
+        llvm_memory.scatter(self.code, start, offset, entries, None if self.scalar else self.mask)
+
+    def _locate(self, table: Table, offset: Any) -> tuple[Any, Any]:
+        code, (start, size) = self.code, self.tables[table]
+        if self.scalar:
+            before = code.mul(code.zext(self.lane, I64), size)
+            start = code.gep(start, [before], source_etype=llvm_memory.stored(TYPES[table.dtype]))
+            return start, offset
+        if not table.shared:
+            sizes = splat(code, code.trunc(size, self.offset_type), self.lanes)
+            before = code.mul(sizes, llvm_memory.count_up(self.offset_type, self.lanes))
+            offset = code.add(before, code.zext(offset, before.type))
+        return start, code.select(self.mask, offset, offset.type(None))
+
+    def get(self, register: Register) -> Any:
+        return self.code.load(self.slots[register])
+
+    def set(self, register: Register, value: Any) -> None:
+        if not self.scalar:
+            value = self.code.select(self.mask, value, self.get(register))
+        self.code.store(value, self.slots[register])
+
+    def _type(self, dtype: torch.dtype) -> ir.Type:
+        return TYPES[dtype] if self.scalar else ir.VectorType(TYPES[dtype], self.lanes)
+
+    def _slot(self, kind: ir.Type) -> Any:
+        with self.code.goto_entry_block():
+            slot = self.code.alloca(kind)
+            self.code.store(kind(None), slot)
+        return slot
+
+    def _element(self, address: Any, index: Any, dtype: torch.dtype) -> Any:
+        start = self.code.inttoptr(address, POINTER)
+        return self.code.gep(start, [index], source_etype=llvm_memory.stored(TYPES[dtype]))
+
+    def _masked(self, condition: Any) -> Any:
+        return condition if self.scalar else self.code.and_(self.mask, condition)
+
+    def _as_bits(self, lanes: Any) -> Any:
+        return self.code.bitcast(lanes, ir.IntType(self.lanes))

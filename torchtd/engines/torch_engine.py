@@ -1,0 +1,223 @@
+"""The `torch` engine: each operation is one batched torch call, on any device.
+
+A value is a tensor [1, n_envs] and a row is [width, 1, n_envs], so that they broadcast. Within
+an `each`, the axis of length 1 holds the turns.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from torchtd.ops import Program, Table
+from torchtd.ops.program import walk
+from torchtd.ops.tape import Node
+
+_FUNCTIONS = {
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "max": "maximum",
+    "min": "minimum",
+}
+_STEPS_BETWEEN_CHECKS = 16  # asking a GPU whether anyone is still active stalls it
+
+
+class TorchKernel:
+    def __init__(self, program: Program, n_envs: int, device: torch.device) -> None:
+        self.program, self.n_envs, self.device = program, n_envs, device
+        # A CUDA graph cannot hold a loop whose length depends on the data.
+        self.graphed = device.type == "cuda" and not program.uses("while")
+        self.layout: list[int] | None = None
+
+    def __call__(self, steps: int = 1) -> None:
+        layout = [table.flat.data_ptr() for table in self.program.tables]
+        with torch.inference_mode():
+            if layout != self.layout:
+                self.layout = layout
+                self.step = _Writer(self.n_envs, self.device, self.graphed).function(self.program)
+                if self.graphed:
+                    self.step = _replayed(self.step, self.device)
+            for done in range(1, steps + 1):
+                active = self.step()
+                if active is not None and done % _STEPS_BETWEEN_CHECKS == 0 and not active.any():
+                    break
+
+
+Step = Callable[[], torch.Tensor | None]
+
+
+def _replayed(step: Step, device: torch.device) -> Step:
+    """`step` as a CUDA graph: one launch in place of hundreds."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+        active = step()
+
+    def replay(keeps_constants_alive: Step = step) -> torch.Tensor | None:
+        graph.replay()
+        return active
+
+    return replay
+
+
+class _Writer:
+    """Writes a program as a Python function, which spares each step the cost of interpreting it."""
+
+    def __init__(self, n_envs: int, device: torch.device, graphed: bool) -> None:
+        self.n_envs, self.device, self.graphed = n_envs, device, graphed
+        self.scope: dict[str, object] = {"torch": torch, "ordered_sums": _ordered_sums}
+        self.lines: list[str] = []
+        self.names: dict[object, str] = {}
+        self.mask: str | None = None
+        self.depth = 1
+        self.counter = itertools.count()
+
+    def function(self, program: Program) -> Step:
+        for register in program.registers:
+            home = register.tensor
+            if home is None:
+                home = torch.zeros(self.n_envs, dtype=register.dtype, device=self.device)
+            self.names[register, "home"] = self._bind(home[None])
+            # The copy keeps a register's old value apart from the tensor that gets its new one.
+            copied = ".clone()" if _is_copied(register, program) else ""
+            self.names[register] = self._assign(self.names[register, "home"] + copied)
+        self._emit(program.nodes)
+        for register in (each for each in program.written if each.tensor is not None):
+            self._line(f"{self.names[register, 'home']}.copy_({self.names[register]})")
+        self._line(f"return {self.names.get(program.active)}")
+        exec("\n".join(["def step():", *self.lines]), self.scope)
+        return self.scope["step"]  # type: ignore[return-value]
+
+    def _emit(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            args = [self.names[arg] for arg in node.args]
+            match node.op:
+                case "constant":
+                    self.names[node] = self._constant(node.detail, node.dtype)
+                case "set":
+                    register = self.names[node.detail]
+                    self._line(f"{register} = {self._where_masked(args[0], register)}")
+                case "store":
+                    index = self._index(node, args[1:])
+                    flat = self._bind(node.detail.flat)
+                    self._line(f"{flat}.put_({index}, {args[0]}.expand_as({index}))")
+                case "when" | "while" | "each":
+                    self._block(node, args[0])
+                case "again":
+                    self._line(f"{self.mask} = {self.mask} & {args[0]}")
+                case "turn":
+                    pass
+                case _:
+                    self.names[node] = self._assign(self._expression(node, args))
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        x, real = args[0] if args else "", node.dtype.is_floating_point
+        match node.op:
+            case "get":
+                return self.names[node.detail]
+            case "load":
+                return f"{self._bind(node.detail.flat)}.take({self._index(node, args)})"
+            case "cast":
+                return f"{x}.type({node.dtype})"
+            case "view":
+                return f"{x}.view({node.dtype})"
+            case "shift":
+                places = self._constant([node.detail], node.dtype)
+                kept = self._constant(
+                    [2 ** (8 * node.dtype.itemsize - node.detail) - 1], node.dtype
+                )
+                return f"torch.bitwise_right_shift({x}, {places}).bitwise_and_({kept})"
+            case "column":
+                return f"{x}[{node.detail}]"
+            case "pick":
+                return f"{x}.gather(0, {args[1]}.long()[None])[0]"
+            case "row_max":
+                return f"{x}.amax(0)"
+            case "row_sum":
+                return f"ordered_sums({x})[-1]" if real else f"{x}.sum(0, dtype={node.dtype})"
+            case "cumsum" if real:
+                return f"torch.stack(ordered_sums({x}))"
+            case "cumsum":
+                return f"{x}.cumsum(0, dtype={node.dtype})"
+        return f"torch.{_FUNCTIONS.get(node.op, node.op)}({', '.join(args)})"
+
+    def _block(self, node: Node, argument: str) -> None:
+        outside = self.mask
+        if node.op == "each":
+            # A graph cannot ask how many turns there are, so it takes all that the tables hold.
+            rows = [
+                inner.detail.rows
+                for inner in walk(node.body)
+                if inner.op == "load" and inner.args[0] is node.body[0]
+            ]
+            count = min(rows) if self.graphed else f"int({argument}.max())"
+            device = self._bind(self.device)
+            turn = self._assign(
+                f"torch.arange({count}, dtype=torch.int32, device={device})[:, None]"
+            )
+            self.names[node.body[0]] = turn
+            argument = f"({turn} < {argument})"
+        self.mask = self._assign(f"{outside} & {argument}" if outside else argument)
+        skips = node.op == "when" and node.detail and self.device.type == "cpu"
+        with self._under("while" if node.op == "while" else "if" if skips else None):
+            self._emit(node.body)
+        self.mask = outside
+
+    @contextmanager
+    def _under(self, keyword: str | None) -> Iterator[None]:
+        if keyword:
+            self._line(f"{keyword} {self.mask}.any():")
+        self.depth += bool(keyword)
+        yield
+        self.depth -= bool(keyword)
+
+    def _index(self, node: Node, place: list[str]) -> str:
+        """Offsets into the flat table. Learners that are masked off get its spare row."""
+        table: Table = node.detail
+        size = 0 if table.shared else table.rows * table.width
+        starts = torch.arange(self.n_envs, device=self.device)[None] * size
+        index = f"torch.add({self._bind(starts)}, {place[0]}, alpha={table.width})"
+        if place[1:]:
+            index = f"torch.add({index}, {place[1]})"
+        index = self._where_masked(index, self._constant([table.tensor.numel()], torch.int64))
+        if node.width > 1:
+            index = f"torch.add({index}, {self._constant(range(node.width), torch.int64)})"
+        return self._assign(index)
+
+    def _where_masked(self, chosen: str, other: str) -> str:
+        return f"torch.where({self.mask}, {chosen}, {other})" if self.mask else chosen
+
+    def _constant(self, numbers: Sequence[float], dtype: torch.dtype) -> str:
+        """Full-sized, because torch is quickest on tensors of one shape."""
+        row = torch.tensor(numbers, dtype=dtype, device=self.device)[:, None, None]
+        key = repr(tuple(numbers)), dtype
+        if key not in self.names:
+            self.names[key] = self._bind(row.repeat(1, 1, self.n_envs).squeeze(0))
+        return self.names[key]
+
+    def _bind(self, thing: object) -> str:
+        name = f"bound{next(self.counter)}"
+        self.scope[name] = thing
+        return name
+
+    def _assign(self, expression: str) -> str:
+        name = f"v{next(self.counter)}"
+        self._line(f"{name} = {expression}")
+        return name
+
+    def _line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+
+def _is_copied(register: object, program: Program) -> bool:
+    """Whether a register that changes is also assigned, as it stands, to another."""
+    return register in program.written and any(
+        node.op == "set" and node.args[0].op == "get" and node.args[0].detail is register
+        for node in walk(program.nodes)
+    )
+
+
+def _ordered_sums(row: torch.Tensor) -> list[torch.Tensor]:
+    """Running sums in the row's own dtype and order, which torch's own do not promise."""
+    return list(itertools.accumulate(row))

@@ -1,0 +1,122 @@
+"""What the two compiling engines share: a row becomes one machine value per entry."""
+
+import abc
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchtd.ops.memory import Register, Table
+from torchtd.ops.tape import Node
+
+
+class Unroller(abc.ABC):
+    """Walks a program and reduces it to operations on single numbers, which a subclass emits."""
+
+    def __init__(self) -> None:
+        self.results: dict[Node, list] = {}
+
+    def emit(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node not in self.results:  # an `each` defines its own turn
+                self.results[node] = self._entries(node, [self.result(arg) for arg in node.args])
+
+    def result(self, node: Node) -> list:
+        return self.results[node]
+
+    def _entries(self, node: Node, args: list[list]) -> list:
+        first = args[0] if args else []
+        add = partial(self.binary, "add", node.dtype)
+        match node.op:
+            case "constant":
+                return [self.constant(number, node.dtype) for number in node.detail]
+            case "column":
+                return [first[node.detail]]
+            case "pick":
+                chosen = first[0]
+                for column, entry in enumerate(first[1:], start=1):
+                    index = self.constant(column, torch.int32)
+                    chosen = self.where(
+                        self.binary("eq", torch.int32, args[1][0], index), entry, chosen
+                    )
+                return [chosen]
+            case "row_max":
+                while len(first) > 1:  # a tree, whose branches need not wait for each other
+                    first = [*first[2:], self.binary("max", node.dtype, first[0], first[1])]
+                return first
+            case "row_sum":
+                return list(itertools.accumulate(first, add))[-1:]
+            case "cumsum":
+                return list(itertools.accumulate(first, add))
+            case "load":
+                return self.load(node.detail, self._offset(node.detail, args), node.width)
+            case "get":
+                return [self.get(node.detail)]
+            case "store":
+                self.store(node.detail, self._offset(node.detail, args[1:]), _widen(first, node))
+            case "set":
+                self.set(node.detail, first[0])
+            case "when" | "while" | "each":
+                self.block(node, first[0])
+            case "again":
+                pass
+            case _:
+                columns = zip(*(_widen(arg, node) for arg in args), strict=True)
+                return [self._elementwise(node, *column) for column in columns]
+        return []
+
+    def _elementwise(self, node: Node, *args: Any) -> Any:
+        source = node.args[0].dtype
+        match node.op:
+            case "where":
+                return self.where(*args)
+            case "cast":
+                return self.cast(args[0], source, node.dtype)
+            case "view":
+                return self.view(args[0], node.dtype)
+            case "shift":
+                return self.binary("shift", source, args[0], self.constant(node.detail, source))
+        return self.binary(node.op, source, *args)
+
+    def _offset(self, table: Table, index: list[list]) -> Any:
+        """Where a row, or an entry, is within one learner's table."""
+        width = self.constant(table.width, torch.int32)
+        start = self.binary("mul", torch.int32, index[0][0], width)
+        return self.binary("add", torch.int32, start, index[1][0]) if index[1:] else start
+
+    @abc.abstractmethod
+    def constant(self, number: float, dtype: torch.dtype) -> Any: ...
+
+    @abc.abstractmethod
+    def binary(self, op: str, dtype: torch.dtype, a: Any, b: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def where(self, condition: Any, a: Any, b: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def cast(self, x: Any, source: torch.dtype, target: torch.dtype) -> Any: ...
+
+    @abc.abstractmethod
+    def view(self, x: Any, target: torch.dtype) -> Any: ...
+
+    @abc.abstractmethod
+    def load(self, table: Table, offset: Any, count: int) -> list: ...
+
+    @abc.abstractmethod
+    def store(self, table: Table, offset: Any, entries: list) -> None: ...
+
+    @abc.abstractmethod
+    def get(self, register: Register) -> Any: ...
+
+    @abc.abstractmethod
+    def set(self, register: Register, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def block(self, node: Node, argument: Any) -> None:
+        """Emit a `when`, `while` or `each`. A `while` ends with the `again` that repeats it."""
+
+
+def _widen(entries: list, node: Node) -> list:
+    return entries * (node.width // len(entries))

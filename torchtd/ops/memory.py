@@ -1,0 +1,184 @@
+"""What learners remember between steps: tables and registers, both held in torch tensors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import ArrayLike
+
+from torchtd.errors import UsageError
+from torchtd.ops.tape import Node, current_tape
+from torchtd.ops.value import Operand, Value, as_value
+
+MAX_ENTRIES = 2**31 - 1  # in one learner's table, so that 32 bits can index it
+_SHORT_ROW = 8  # up to here, picking from a row at hand beats reading the entry again
+Index = Value | int | tuple[Value | int, Value | int]
+
+
+class Table:
+    """Rows of numbers, [n_envs, rows, width], or [1, rows, width] where all learners share them.
+
+    `table[row]` gathers a row for each learner and `table[row, column]` one entry. Assigning to
+    either is a scatter.
+    """
+
+    def __init__(
+        self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, shared: bool
+    ) -> None:
+        self.dtype, self.width, self.device, self.shared = dtype, shape[2], device, shared
+        self.allocate(shape[0], shape[1])
+
+    def allocate(self, copies: int, rows: int) -> None:
+        """Start again from zeros."""
+        if rows * self.width > MAX_ENTRIES:
+            raise UsageError(
+                f"A learner's table would have {rows * self.width:,} entries; "
+                f"the limit is {MAX_ENTRIES:,}."
+            )
+        self.rows = rows
+        # One spare row at the end takes the writes of learners that are masked off.
+        self.flat = zeros((copies * rows + 1) * self.width, self.dtype, self.device)
+        self.tensor = self.flat[: -self.width].view(copies, rows, self.width)
+
+    def double(self) -> None:
+        """Repeat each learner's rows, which keeps a list valid and a ring buffer too."""
+        old = self.tensor
+        require_memory(2 * old.nbytes, self.device, "Remembering episodes this long")
+        self.allocate(len(old), 2 * self.rows)
+        self.tensor.unflatten(1, (2, -1)).copy_(old[:, None])
+
+    def __getitem__(self, index: Index) -> Value:
+        tape = current_tape.get()
+        row, *column = self._index(index)
+        whole_row = Node("load", (row.node,), self.dtype, self.width, self)
+        if not column or (self.width <= _SHORT_ROW and tape.recall(whole_row)):
+            found = Value(tape.compute(whole_row))
+            return found[index[1]] if isinstance(index, tuple) else found
+        return Value(tape.compute(Node("load", (row.node, column[0].node), self.dtype, 1, self)))
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        place = self._index(index)
+        args = tuple(arg.node for arg in (as_value(value, self.dtype), *place))
+        width = self.width if len(place) == 1 else 1
+        current_tape.get().write(Node("store", args, self.dtype, width, self))
+
+    def _index(self, index: Index) -> list[Value]:
+        parts = index if isinstance(index, tuple) else (index,)
+        return [as_value(part, torch.int32) for part in parts[: 1 if self.width == 1 else 2]]
+
+
+@dataclass(eq=False)
+class Register:
+    """One number for each learner. Without a tensor, [n_envs], it lasts only for one step."""
+
+    dtype: torch.dtype
+    tensor: torch.Tensor | None = None
+
+
+class Registers:
+    """Named registers. Reading an attribute gives its value now, and assigning changes it."""
+
+    _registers: dict[str, Register]
+
+    def __init__(self, registers: dict[str, Register]) -> None:
+        object.__setattr__(self, "_registers", registers)
+
+    def __getattr__(self, name: str) -> Value:
+        if name not in self._registers:
+            raise AttributeError(name)
+        register = self._registers[name]
+        return Value(current_tape.get().compute(Node("get", (), register.dtype, 1, register)))
+
+    def __setattr__(self, name: str, value: Operand) -> None:
+        register = self._registers[name]
+        args = (as_value(value, register.dtype).node,)
+        current_tape.get().write(Node("set", args, register.dtype, 1, register))
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        """The tensor behind a register, [n_envs], for use between steps."""
+        tensor = self._registers[name].tensor
+        assert tensor is not None
+        return tensor
+
+
+def variables(**initial: Value) -> Registers:
+    """Registers for the length of one step, which is how a loop carries a result out."""
+    local = Registers({name: Register(value.dtype) for name, value in initial.items()})
+    for name, value in initial.items():
+        setattr(local, name, value)
+    return local
+
+
+class Memory:
+    """Makes the tables and registers of a batch of learners, and knows them all by name."""
+
+    def __init__(self, n_envs: int, device: torch.device, real: torch.dtype) -> None:
+        self.n_envs, self.device, self.real = n_envs, device, real
+        self._tables: dict[str, Table] = {}
+        self._registers: dict[str, torch.Tensor] = {}
+
+    def table(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Table:
+        """A table of zeros for each learner."""
+        self._tables[name] = Table((self.n_envs, rows, width), dtype, self.device, shared=False)
+        return self._tables[name]
+
+    def shared(self, rows: ArrayLike, dtype: torch.dtype) -> Table:
+        """A table that all learners read, from an array [rows] or [rows, width]."""
+        source = torch.tensor(np.ascontiguousarray(rows))
+        source = source.reshape(1, len(source), -1)
+        table = Table((1, source.shape[1], source.shape[2]), dtype, self.device, shared=True)
+        table.tensor.copy_(source)
+        return table
+
+    def registers(self, **dtypes: torch.dtype) -> Registers:
+        """Registers that start at zero."""
+        made = {name: zeros(self.n_envs, dtype, self.device) for name, dtype in dtypes.items()}
+        assert not made.keys() & self._registers.keys()
+        self._registers |= made
+        return Registers({name: Register(tensor.dtype, tensor) for name, tensor in made.items()})
+
+    def given(self, dtype: torch.dtype, **values: ArrayLike) -> Registers:
+        """Registers that the host fills in, from a number or an array [n_envs] each.
+
+        Programs read them at run time, so a new value needs no new compilation.
+        """
+        made = {}
+        for name, value in values.items():
+            tensor = torch.tensor(np.broadcast_to(value, self.n_envs))
+            made[name] = Register(dtype, tensor.to(self.device, dtype))
+        return Registers(made)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Everything that the learners can change, each [n_envs, ...]."""
+        return {name: table.tensor for name, table in self._tables.items()} | self._registers
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        for name, table in self._tables.items():
+            table.allocate(self.n_envs, state[name].shape[1])  # buffers may have grown
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+
+
+def zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.zeros(size, dtype=dtype, device=device)
+    # NumPy asks for huge pages and leaves them untouched, so the learners' threads clear them.
+    return torch.from_numpy(np.zeros(size * dtype.itemsize, np.uint8)).view(dtype)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated on `device`."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def require_memory(needed: int, device: torch.device, purpose: str) -> None:
+    free = free_memory(device)
+    if needed > free:
+        raise UsageError(
+            f"{purpose} needs {needed / 1e9:,.1f} GB of memory, and {device} has "
+            f"{free / 1e9:,.1f} GB free. Use fewer learners (n_envs)."
+        )
