@@ -10,8 +10,16 @@ DENSE_STATES = 1024  # up to here a dense elimination beats setting up a sparse 
 STEPPING_WORK = 4_000_000  # moves followed for one policy before it is handed back
 NEGLIGIBLE = 1e-10  # of the largest reward: the most that stopping early may change a return
 
-# What became of a policy.
-FINISHES, ENDLESS, TOO_LARGE, ILLEGAL = range(4)
+
+@njit(cache=True, nogil=True)
+def _arrivals(target: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The moves into each state as linked lists, (latest [n], earlier [moves]), ending in -1."""
+    latest, earlier = np.empty(n, np.int64), np.empty(len(target), np.int64)
+    for state in range(n):
+        latest[state] = -1
+    for move in range(len(target)):
+        earlier[move], latest[target[move]] = latest[target[move]], move
+    return latest, earlier
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
@@ -29,10 +37,35 @@ def eliminate(
     Taksar and Heyman). With no subtraction, a chain that lasts 10²⁰ steps loses no digits.
     """
     n = len(value)
+    # States that lead to no loop are settled in linear time, each after its successors.
+    latest, earlier = _arrivals(target, n)
+    waiting, queue = np.zeros(n, np.int64), np.empty(n, np.int64)
+    done = queued = 0
+    for move in range(len(source)):
+        waiting[source[move]] += 1
+    for i in range(n):
+        queue[queued] = i
+        queued += waiting[i] == 0
+    while done < queued:
+        k = queue[done]
+        move, ending[k], done = latest[k], 1.0, done + 1
+        while move >= 0:
+            i = source[move]
+            value[i] += chance[move] * value[k]
+            ending[i] += chance[move]
+            waiting[i] -= 1
+            if not waiting[i]:
+                queue[queued] = i
+                queued += 1
+            move = earlier[move]
+    if queued == n:
+        return
+
     matrix = np.zeros((n, n))
     reach = np.empty(n, np.int64)  # the end of each finished row's nonzeros
     for move in range(len(source)):
-        matrix[source[move], target[move]] += chance[move]
+        if waiting[target[move]]:
+            matrix[source[move], target[move]] += chance[move]
     for i in range(n):
         for k in range(i):
             share = matrix[i, k]
@@ -55,73 +88,16 @@ def eliminate(
             value[i] += matrix[i, j] * value[j]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-def deterministic_returns(
-    policies: np.ndarray,
-    model: tuple,
-    limit: int,
-    scratch: tuple,
-    returns: np.ndarray,
-    status: np.ndarray,
-) -> None:
-    """Each policy's return where every pair has one outcome; `limit` is 0 for none.
-
-    Doubling turns each state's jump of k steps into one of 2k, with no branch to mispredict.
-    Places number the states as they are met, and place 0 is the end of the episode.
-    """
-    successor, reward, legal, row, starts, start_chance = model
-    place, met, jump, longer, at, gain, more = scratch
-    n_actions, end = reward.shape[1], len(row)
-    for learner in range(len(policies)):
-        place[end], jump[0], gain[0] = 1, 0, 0.0  # `place` holds 1 more, and 0 for not met
-        for i in range(len(starts)):
-            met[i + 1], place[starts[i]], at[i] = starts[i], i + 2, i + 1
-        n, i, lawful = len(starts) + 1, 1, True
-        while i < n:
-            state = met[i]
-            action = policies[learner, row[state]]
-            lawful &= legal[state, action]
-            following = successor[uint64(state * n_actions + action)]
-            new = place[following] == 0
-            met[n] = following
-            n += new
-            place[following] += n * new
-            jump[i], gain[i] = place[following] - 1, reward[state, action]
-            i += 1
-        for i in range(uint64(n)):
-            place[met[i]] = 0
-
-        total, span, going = 0.0, 1, 1
-        left = limit if limit else 1 << 62
-        while True:
-            if left & 1 or (left and not going):
-                for i in range(uint64(len(starts))):
-                    total += start_chance[i] * gain[at[i]]
-                    at[i] = jump[at[i]]
-            left >>= 1
-            if not going or (span >= n and not (limit and left)):
-                break
-            going = 0
-            for i in range(uint64(n)):
-                longer[i], more[i] = jump[jump[i]], gain[i] + gain[jump[i]]
-                going |= longer[i]
-            jump, longer, gain, more, span = longer, jump, more, gain, span * 2
-        returns[learner] = total if limit or not going else np.nan
-        status[learner] = ILLEGAL if not lawful else ENDLESS if going else FINISHES
-
-
 @njit(cache=True, nogil=True)
 def _all_finish(source: np.ndarray, target: np.ndarray, ending: np.ndarray) -> bool:
     """Whether the end can be reached from every state, by a search back from it."""
     n = len(ending)
-    latest, earlier = np.empty(n, np.int64), np.empty(len(source), np.int64)
+    latest, earlier = _arrivals(target, n)
     queue, found = np.empty(n, np.int64), np.empty(n, np.int64)
     done = queued = 0
     for state in range(n):
-        latest[state], found[state], queue[queued] = -1, ending[state] > 0, state
+        found[state], queue[queued] = ending[state] > 0, state
         queued += found[state]
-    for move in range(len(source)):
-        earlier[move], latest[target[move]] = latest[target[move]], move
     while done < queued:
         move = latest[queue[done]]
         done += 1
@@ -170,7 +146,7 @@ def stochastic_returns(
     limit: int,
     scratch: tuple,
     returns: np.ndarray,
-    status: np.ndarray,
+    flags: np.ndarray,
 ) -> None:
     """Each policy's return, from its chain over the states it can reach; `limit` is 0 for none."""
     first, successor, chance, reward, ending, legal, row, starts, start_chance = model
@@ -202,13 +178,11 @@ def stochastic_returns(
         if limit:
             solved = _step_through(source[:moves], target[:moves], weight, value[:n], limit)
         elif finishes and n <= DENSE_STATES:
-            eliminate(source[:moves], target, weight, ends, value[:n])
+            eliminate(source[:moves], target[:moves], weight, ends, value[:n])
         elif finishes:
             solved = False
         total = 0.0 if limit or finishes else np.nan
         for i in range(len(starts)):
             total += start_chance[i] * value[i]
         returns[learner] = total
-        status[learner] = FINISHES if finishes else ENDLESS
-        if not (lawful and solved):
-            status[learner] = TOO_LARGE if lawful else ILLEGAL
+        flags[learner, 0], flags[learner, 1], flags[learner, 2] = finishes, lawful, solved

@@ -36,7 +36,8 @@ def improve(
     """
     actions, values = actions.copy(), values.copy()
     moves = (model.first.view(np.uint64), model.successor.view(np.uint32), model.chance)
-    for _ in range(500):
+    # In a shallow model an evaluation is quick, and does more good than further sweeps.
+    for _ in range(30 if model.n_states <= DENSE_STATES else min(model.depth + 1, 1000)):
         floor = noise(values)
         if not _sweep(*moves, model.reward, allowed, gamma, margin, floor, actions, values):
             break

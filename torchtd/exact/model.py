@@ -35,6 +35,11 @@ class Model:
         return self.reward.shape[1]
 
     @cached_property
+    def actionless(self) -> np.ndarray:
+        """The states with no legal action, which are worth 0: bool [S]."""
+        return self.legal.sum(1) == 0
+
+    @cached_property
     def pair(self) -> np.ndarray:
         """The pair that each move belongs to, int64 [moves]."""
         return np.repeat(np.arange(self.reward.size), np.diff(self.first))
@@ -61,10 +66,21 @@ class Model:
         """The mean of `values` [S] at the next state, with 0 for termination: [S, A]."""
         return self.total(self.chance * values[self.successor])
 
+    @cached_property
+    def depth(self) -> int:
+        """Roughly the most steps between two states, from searches that start at a few."""
+        states = np.arange(self.n_states)
+        samples = np.linspace(0, self.n_states - 1, 4).round()
+        return int(max(self.steps_from(states == sample).max() for sample in samples))
+
     def reached_from(self, sources: np.ndarray) -> np.ndarray:
         """The states that can be visited from `sources`; both are bool [S]."""
+        return self.steps_from(sources) >= 0
+
+    def steps_from(self, sources: np.ndarray) -> np.ndarray:
+        """The fewest steps in which each state can be reached from `sources` [S], or -1: [S]."""
         first = self.first[:: self.n_actions].copy()
-        return graph.distances(first, self.successor, np.ones_like(sources), 1, sources) >= 0
+        return graph.distances(first, self.successor, np.ones_like(sources), 1, sources)
 
     def steps_to(self, targets: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         """The fewest `allowed` [S, A] steps in which `targets` [S] can be reached, or -1: [S]."""

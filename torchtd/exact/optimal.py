@@ -14,7 +14,7 @@ from torchtd.exact.chains import DENSE_STATES
 from torchtd.exact.linear import chain_values
 from torchtd.exact.model import REST, Model
 
-TIE = 1e-12  # relative; actions this close to the best count as optimal
+TIE = 1e-13  # relative; actions this close to the best count as optimal
 BALANCED = 1e-9  # relative; a loop that gains or loses less than this does neither
 
 
@@ -27,7 +27,7 @@ def optimal_values(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     if gamma == 1:
         actions, values = _undiscounted(model, order)
     else:
-        actions = np.where(model.legal.any(1), model.legal.argmax(1), REST)
+        actions = np.where(model.actionless, REST, model.legal.argmax(1))
         worst = np.full(model.n_states, min(0.0, model.reward.min()) / (1 - gamma))
         actions, guess = iteration.improve(
             model, gamma, model.legal, actions, worst, iteration.ROUNDING
@@ -46,8 +46,8 @@ def finishing_policy(
     tied = model.legal & (
         q >= values[:, None] - slack - 10 * iteration.ROUNDING * iteration.noise(finite)
     )
-    tied, direct = _sure_ways(model, tied, ~model.legal.any(1))
-    if gamma == 1 and (tied.sum(1) > 1).any():
+    tied, direct = _sure_ways(model, tied, model.actionless)
+    if gamma == 1 and (tied.sum(1) > 1).any() and (model.reward[tied] >= 0).any():
         # With no discount a policy can dawdle at no cost, so take the ties that finish soonest.
         clock = dataclasses.replace(model, reward=np.full_like(model.reward, -1.0))
         direct, _ = iteration.policy_iteration(clock, 1.0, tied, direct, None)
@@ -60,16 +60,16 @@ def finishing_policy(
 
 def _outward_order(model: Model) -> np.ndarray:
     """The states by distance from the prizes, or else the exits: the way that values spread."""
-    prizes = (model.reward > 0).any(1)
-    sources = prizes if prizes.any() else (model.legal & (model.ending > 0)).any(1)
+    prizes = model.reward > 0
+    sources = (prizes if prizes.any() else model.legal & (model.ending > 0)).sum(1) > 0
     return np.argsort(model.steps_to(sources, model.legal), kind="stable")
 
 
 def _undiscounted(model: Model, names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Actions and values at γ = 1; errors call state i `names[i]`."""
-    resting = _idle_pairs(model).any(1) | ~model.legal.any(1)
+    resting: np.ndarray = _idle_pairs(model).any(1) | model.actionless
     safe, actions = _sure_ways(model, model.legal, resting)
-    doomed = ~resting & ~safe.any(1)
+    doomed: np.ndarray = ~resting & ~safe.any(1)
     _refuse_gainful_loops(model, doomed, names)
     actions, values = iteration.policy_iteration(model, 1.0, safe, actions, None)
     return actions, np.where(doomed, -np.inf, values)

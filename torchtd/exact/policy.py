@@ -18,7 +18,7 @@ def policy_table(policy: Any, n_rows: int, n_actions: int, legal: Any = None) ->
     no legal action is not checked, and its probabilities are uniform.
     """
     allowed = np.ones((n_rows, n_actions), bool) if legal is None else _numbers(legal) != 0
-    acting = allowed.any(1)
+    acting = allowed.sum(1) > 0
     if isinstance(policy, str) and policy != "uniform":
         raise unknown("policy", policy, ["uniform"])
     if policy is None or isinstance(policy, str):

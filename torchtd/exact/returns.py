@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchtd.errors import UsageError
-from torchtd.exact import chains
+from torchtd.exact import chains, paths
 from torchtd.exact.chunks import in_chunks
 from torchtd.exact.iteration import stuck
 from torchtd.exact.linear import chain_values
@@ -32,20 +32,19 @@ def greedy_returns(mdp: "MDP", policies: Any) -> tuple[np.ndarray, np.ndarray]:
     if policies.size and not 0 <= policies.min() <= policies.max() < mdp.n_actions:
         raise UsageError(f"Policies' actions must be from 0 to {mdp.n_actions - 1}.")
     n, cost = len(policies), greedy_cost(mdp)
-    returns, status = np.empty(n), np.empty(n, np.int8)
+    returns, flags = np.empty(n), np.empty((n, 3), bool)
     kernel, arrays, new_scratch = _kernel_for(mdp)
 
     def work(begin: int, end: int) -> None:
         chunk = policies[begin:end].astype(np.uint32, order="C")
         limit = min(mdp.time_limit or 0, 1 << 61)
-        kernel(chunk, arrays, limit, new_scratch(), returns[begin:end], status[begin:end])
+        kernel(chunk, arrays, limit, new_scratch(), returns[begin:end], flags[begin:end])
 
     in_chunks(work, n, cost, mdp.n_rows)
-    if (status == chains.ILLEGAL).any():
-        learner = (status == chains.ILLEGAL).argmax()
-        raise UsageError(f"Policy {learner} takes an illegal action in a state that it reaches.")
-    finishes = status == chains.FINISHES
-    for learner in np.flatnonzero(status == chains.TOO_LARGE):
+    finishes, lawful, solved = flags.T.copy()
+    if not lawful.all():
+        raise UsageError(f"Policy {lawful.argmin()} reaches a state where its action is illegal.")
+    for learner in np.flatnonzero(~solved):  # too much work for one compiled call
         chain = model_of(mdp).follow(policies[learner, rows_of(mdp)].astype(np.int64))
         returns[learner], finishes[learner] = chain_return(chain, mdp.start, mdp.time_limit)
     return returns, finishes
@@ -55,11 +54,11 @@ def greedy_cost(mdp: "MDP") -> float:
     """Roughly the nanoseconds that `greedy_returns` spends on a policy, on one core."""
     model, states = model_of(mdp), mdp.n_states
     if model.deterministic:
-        return 50 + states * (2 + 0.5 * math.log2(states))
+        return 20 + states * 0.6 * math.log2(2 * states)
     moves = states + len(model.successor) / mdp.n_actions
     if mdp.time_limit:
-        return moves * (5 + 0.5 * min(mdp.time_limit, 10_000))
-    return moves * (20 + (states / 10 if states <= chains.DENSE_STATES else 2000))
+        return moves * (5 + 0.35 * min(mdp.time_limit, 10_000))
+    return moves * (10 if states <= chains.DENSE_STATES else 2000) + min(states, 1000) ** 2 / 50
 
 
 def chain_return(chain: Model, start: np.ndarray, limit: int | None) -> tuple[float, bool]:
@@ -91,7 +90,10 @@ def _sums_within(chain: Model, limit: int) -> np.ndarray:
 
 
 def _kernel_for(mdp: "MDP") -> tuple[Callable, tuple, Callable[[], tuple]]:
-    """The kernel that suits the MDP, the arrays it reads, and a maker of its working memory."""
+    """The kernel that suits the MDP, the arrays it reads, and a maker of its working memory.
+
+    A kernel flags whether each policy finishes, keeps to legal actions, and has been solved.
+    """
     model, room = model_of(mdp), mdp.n_states + 2
     starts = np.flatnonzero(mdp.start)
     legal = model.legal | ~model.legal.any(1, keepdims=True)
@@ -100,7 +102,7 @@ def _kernel_for(mdp: "MDP") -> tuple[Callable, tuple, Callable[[], tuple]]:
         successor = np.full(legal.size, mdp.n_states, np.uint32)
         successor[model.pair] = model.successor
         return (
-            chains.deterministic_returns,
+            paths.deterministic_returns,
             (successor, model.reward, *shared),
             lambda: (*np.zeros((5, room), np.uint32), *np.empty((2, room))),
         )

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
+from numba import njit, uint64
 
 from torchtd.exact.chunks import in_chunks
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchtd.exact.solution import Solution
 
 DEVICE_CHUNK = 2**24  # table entries reduced at a time on a GPU
+UNROLLED_ACTIONS = 16
 
 
 class Scores(NamedTuple):
@@ -67,11 +68,14 @@ def _reference(
 
 def _reduce_on_host(q: torch.Tensor, legal: torch.Tensor, reference: tuple, out: tuple) -> None:
     tables, masks = q.numpy(), legal.numpy()
+    flat = [array.ravel() for array in reference]
+    # A tuple's length is part of its type, so the loop over actions is unrolled and vectorised.
+    width = (0,) * q.shape[2] if q.shape[2] <= UNROLLED_ACTIONS else ()
 
     def work(begin: int, end: int) -> None:
         mask = masks if len(masks) == 1 else masks[begin:end]
-        chunks = (np.ascontiguousarray(array) for array in (tables[begin:end], mask))
-        _reduce(*chunks, *reference, *(array[begin:end] for array in out))
+        chunk, mask = np.ascontiguousarray(tables[begin:end]), np.ascontiguousarray(mask)
+        _reduce(chunk, mask, width, *flat, *(array[begin:end] for array in out))
 
     size = q.shape[1] * q.shape[2]
     in_chunks(work, len(q), size, size)
@@ -81,6 +85,7 @@ def _reduce_on_host(q: torch.Tensor, legal: torch.Tensor, reference: tuple, out:
 def _reduce(
     q: np.ndarray,
     legal: np.ndarray,
+    width: tuple,
     target: np.ndarray,
     counted: np.ndarray,
     start: np.ndarray,
@@ -89,24 +94,40 @@ def _reduce(
     start_value: np.ndarray,
     finite: np.ndarray,
 ) -> None:
-    """One pass over the tables, where torch would take a dozen."""
-    n, n_rows, n_actions = q.shape
+    """On a CPU, tensor operations take several times as long as these loops."""
+    n, n_rows = actions.shape
+    n_actions = len(width) if len(width) else q.shape[2]
     for learner in range(n):
-        mask = learner if len(legal) > 1 else 0
-        total, value, bounded = 0.0, 0.0, True
+        table, mask = q[learner].ravel(), legal[learner if len(legal) > 1 else 0].ravel()
+        chosen = actions[learner]
         for row in range(n_rows):
-            best, choice, square = 0.0, -1, 0.0
+            best, choice = np.float32(0), -1
             for action in range(n_actions):
-                entry = np.float64(q[learner, row, action])
-                bounded &= abs(entry) < np.inf
-                error = entry - target[row, action] if counted[row, action] else 0.0
-                square += error * error
-                better = legal[mask, row, action] & ((choice < 0) | (entry > best))
-                best, choice = entry if better else best, action if better else choice
-            actions[learner, row] = max(choice, 0)
-            total += square
-            value += start[row] * best if start[row] else 0.0
-        squares[learner], start_value[learner], finite[learner] = total, value, bounded
+                i = uint64(row * n_actions + action)
+                entry = table[i]
+                entry = entry if entry == entry else np.float32(-np.inf)
+                better = mask[i] & ((choice < 0) | (entry > best))
+                best = entry if better else best
+                choice = action if better else choice
+            chosen[row] = max(choice, 0)
+        value = 0.0
+        for row in range(n_rows):
+            i = uint64(row * n_actions + chosen[row])
+            if start[row] > 0 and mask[i]:
+                value += start[row] * table[i]
+        start_value[learner] = value
+        squares[learner], finite[learner] = _errors(table, target, counted)
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc"})  # so that the sum is vectorised
+def _errors(table: np.ndarray, target: np.ndarray, counted: np.ndarray) -> tuple[float, bool]:
+    """The sum of a flat table's squared errors, and whether the table is finite."""
+    total, unbounded = 0.0, 0
+    for i in range(len(table)):
+        error = table[i] - target[i]
+        total += error * error if counted[i] else 0.0
+        unbounded += not abs(table[i]) < np.inf
+    return total, unbounded == 0
 
 
 def _reduce_on_device(q: torch.Tensor, legal: torch.Tensor, reference: tuple, out: tuple) -> None:

@@ -126,16 +126,19 @@ def _solve(mdp: "MDP", gamma: float, probabilities: np.ndarray | None) -> Soluti
     needed = model.reached_from(~ended)
     model = dataclasses.replace(model, legal=model.legal & needed[:, None])
 
-    chain = None if probabilities is None else model.under(probabilities * needed[:, None])
-    v, actions = optimal_values(chain or model, gamma)
-    q = np.where(mdp.legal, model.reward + gamma * model.expect(v), -np.inf)
-    if chain is None:
+    def backed_up(v: np.ndarray) -> np.ndarray:
+        return np.where(mdp.legal, model.reward + gamma * model.expect(v), -np.inf)
+
+    first_legal = mdp.legal.argmax(1)
+    if probabilities is None:
+        v, actions = optimal_values(model, gamma)
+        q = backed_up(v)
         actions = finishing_policy(model, gamma, q, v, actions)
         chain = model.follow(actions)
     else:
-        live = chain.reached_from(starts)
-    first_legal = mdp.legal.argmax(1)
-    if probabilities is not None:
+        chain = model.under(probabilities)
+        v, _ = optimal_values(chain, gamma)  # with one action, the best policy is the only one
+        q, live = backed_up(v), chain.reached_from(starts)
         actions = np.where(np.isfinite(q).any(1), q.argmax(1), first_legal)
     q[ended], v[ended], actions[ended] = 0.0, 0.0, first_legal[ended]
     start_value = float((mdp.start[starts] * v[starts]).sum())
@@ -148,11 +151,15 @@ def _solve(mdp: "MDP", gamma: float, probabilities: np.ndarray | None) -> Soluti
         scored = merge(scored, np.ones(mdp.n_states)) > 0
         actions = q.argmax(1)
     return Solution(
-        gamma,
-        *(torch.from_numpy(table) for table in (q, v)),
-        start_value,
-        *(torch.from_numpy(table) for table in (actions, scored, _legal_rows(mdp), start)),
-        partial(_return_of, chain, mdp.start, mdp.time_limit),
+        gamma=gamma,
+        q=torch.from_numpy(q),
+        v=torch.from_numpy(v),
+        start_value=start_value,
+        policy=torch.from_numpy(actions),
+        scored=torch.from_numpy(scored),
+        legal=torch.from_numpy(_legal_rows(mdp)),
+        start=torch.from_numpy(start),
+        _return=partial(_return_of, chain, mdp.start, mdp.time_limit),
     )
 
 

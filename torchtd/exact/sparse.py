@@ -27,12 +27,16 @@ def sparse_values(chain: Model, gamma: float, guess: np.ndarray | None) -> np.nd
     with np.errstate(all="ignore"):
         values = system.refine(start, system.krylov(bicgstab, 50))
         if values is None and system.widest_cut() <= WIDEST_CUT:
-            # On a daemon thread, since SuperLU cannot be interrupted and Ctrl-C must get through.
-            with ThreadPool(1) as pool:
-                values = pool.apply(system.by_factors, (start,))
+            values = interruptibly(system.by_factors, start)
         elif values is None:
             values = system.refine(start, system.krylov(gcrotmk, 100))
     return values
+
+
+def interruptibly(function: Callable, *arguments: object) -> np.ndarray | None:
+    """Make a long compiled call on a daemon thread, so that Ctrl-C need not wait for it."""
+    with ThreadPool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 class _System:
