@@ -1,6 +1,8 @@
-"""Writing a file so that a crash or a full disk leaves its old contents."""
+"""Writing files so that a crash, a full disk or a second run destroys nothing."""
 
 import os
+import re
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,3 +25,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def new_folder(label: str) -> Path:
+    """A path under runs/ that nothing else has, named by the time and by `label`."""
+    return Path(
+        "runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{plain_name(label)}-{uuid.uuid4().hex[:4]}"
+    )
+
+
+def plain_name(text: str) -> str:
+    """`text` in letters that are safe in a file's name and in a command."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("_.")[:100]

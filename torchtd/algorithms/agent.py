@@ -9,7 +9,7 @@ import torch
 from torchtd.algorithms.catalog import Algorithm
 from torchtd.algorithms.clock import Clock
 from torchtd.algorithms.credit import Tuning
-from torchtd.algorithms.lookup import needs
+from torchtd.algorithms.lookup import Needs
 from torchtd.algorithms.policies import EpsilonGreedy, Fixed, Policy, Softmax
 from torchtd.algorithms.schedules import Rate
 from torchtd.algorithms.tables import Estimates, Transition, gather, row
@@ -34,12 +34,14 @@ class Lesson(NamedTuple):
     error: Value
     alpha: Value
     exploration: Value | float
+    age: Value  # the steps of its episode so far
 
 
 class Agent:
     def __init__(
         self,
         algorithm: Algorithm,
+        needs: Needs,
         tuning: Tuning,
         memory: Memory,
         clock: Clock,
@@ -48,9 +50,8 @@ class Agent:
         policy: np.ndarray | None,
     ) -> None:
         """`shape` is the env's (S, A), and `policy` the probabilities [S, A] to predict for."""
-        self.algorithm, self.clock = algorithm, clock
+        self.algorithm, self.needs, self.clock = algorithm, needs, clock
         self.n_states, n_actions = shape
-        self.needs = needs(algorithm, n_actions, memory.real)
         sides = 1 + self.needs.second_table
         table = memory.table(
             "q", sides * self.n_states, 1 if algorithm.predicts else n_actions, memory.real
@@ -107,7 +108,8 @@ class Agent:
         )
         error = self.algorithm.target(q, t) - gather(q, t.state, t.action)
         self.credit.assign(q, t)
-        lesson = Lesson(error, self.credit.alpha.at((q.row_of(t.state), t.action)), exploration)
+        alpha = self.credit.alpha.at((q.row_of(t.state), t.action))
+        lesson = Lesson(error, alpha, exploration, self.clock.now.age + 1)
         self.clock.tick(t.ended)
         return lesson
 

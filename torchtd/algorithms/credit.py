@@ -31,6 +31,7 @@ class Credit:
 
     settings: ClassVar[tuple[str, ...]] = ()  # the optional parts of `Tuning` that it uses
     needs_next_action: ClassVar[bool] = False  # even where the target does not
+    marks_states: ClassVar[bool] = False  # keeps an integer for each state or pair
 
     def __init__(
         self, target: Target, alpha: Rate, tuning: Tuning, memory: Memory, table: Table

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from torchtd.algorithms.credit import Buffer, Credit, Tuning
@@ -66,7 +67,7 @@ class NStep(Returns):
 
     def prepare(self, tuning: Tuning, memory: Memory, table: Table) -> None:
         super().prepare(tuning, memory, table)
-        self.my = memory.given(torch.int32, n=tuning.n_step)
+        self.my = memory.given(torch.int32, n=np.minimum(tuning.n_step, 2**31 - 1))
 
     def assign(self, q: Estimates, t: Transition) -> None:
         pending = self.history.my
@@ -115,6 +116,8 @@ class MonteCarlo(Returns):
 
 class FirstVisit(MonteCarlo):
     """As Monte Carlo, for the first visit of each episode only  (5.1, 5.4)"""
+
+    marks_states = True
 
     def prepare(self, tuning: Tuning, memory: Memory, table: Table) -> None:
         super().prepare(tuning, memory, table)

@@ -46,6 +46,7 @@ class Traces(Credit):
     """Q ← Q + α δ z, and z ← γ λ z  (12.2, 12.7)"""
 
     settings: ClassVar[tuple[str, ...]] = ("lam", "trace")
+    marks_states = True
 
     def prepare(self, tuning: Tuning, memory: Memory, table: Table) -> None:
         self.buffer = self.live = LiveTraces(memory, table)

@@ -45,7 +45,7 @@ class Bridge:
         """(state int64 [n], legal bool [n, A] | None). A natively batched env takes seeds[0]."""
         seed: Any = [int(each) for each in seeds] if self._separable else int(seeds[0])
         observation, info = self.envs.reset(seed=seed)
-        self._device = _torch_device(observation)
+        self._device = torch_device(observation)
         self._began[:] = self._clock
         return self._transitions.start(observation, info)
 
@@ -53,7 +53,7 @@ class Bridge:
         """Take actions int [n]."""
         values = self._actions.decode(actions)
         if self._device is not None:
-            values = _to_torch(values, self._device)
+            values = to_torch(values, self._device)
         step = self._transitions.read(*self.envs.step(values))
         if self._cap is None and self._mode is not AutoresetMode.DISABLED:
             return step
@@ -137,18 +137,18 @@ def require_distinct(envs: list[gymnasium.Env]) -> None:
         )
 
 
-def _torch_device(batch: Any) -> Any:
+def torch_device(batch: Any) -> Any:
     """The device of a batch of tensors, or None for any other arrays."""
     while isinstance(batch, tuple | Mapping):
         batch = batch[0] if isinstance(batch, tuple) else next(iter(batch.values()))
     return batch.device if hasattr(batch, "detach") else None
 
 
-def _to_torch(batch: Any, device: Any) -> Any:
+def to_torch(batch: Any, device: Any) -> Any:
     import torch
 
     if isinstance(batch, tuple):
-        return tuple(_to_torch(part, device) for part in batch)
+        return tuple(to_torch(part, device) for part in batch)
     if isinstance(batch, dict):
-        return {key: _to_torch(part, device) for key, part in batch.items()}
+        return {key: to_torch(part, device) for key, part in batch.items()}
     return torch.as_tensor(batch, device=device)

@@ -228,10 +228,9 @@ class MDP(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         choice, state = self.actions.encode_one(action), self._state
         if not self.legal[state, choice]:
-            allowed = np.flatnonzero(self.legal[state])
-            if not len(allowed):
+            if not self.legal[state].any():
                 raise gymnasium.error.ResetNeeded("The episode has ended; call reset.")
-            choice = allowed[choice % len(allowed)]
+            choice = self.meant_actions([state])[0, choice]
         pair = state * self.n_actions + choice
         begin, end = self.first[pair], self.first[pair + 1]
         outcome = begin + self._draw(self.probability[begin:end].cumsum())
@@ -242,6 +241,13 @@ class MDP(gymnasium.Env):
         truncated = self.time_limit is not None and self._elapsed >= self.time_limit
         observation, info = self._enter(int(self.next_state[outcome]))
         return observation, reward, bool(self.terminated[outcome]), truncated, info
+
+    def meant_actions(self, states: Any = slice(None)) -> np.ndarray:
+        """int64 [states, A]: the legal action that each action acts as."""
+        legal, action = self.legal[states], np.arange(self.n_actions)
+        legal_first = np.argsort(~legal, axis=1, kind="stable")
+        place = action % np.maximum(legal.sum(1, keepdims=True), 1)
+        return np.where(legal, action, np.take_along_axis(legal_first, place, 1))
 
     def _draw(self, sums: np.ndarray) -> int:
         """The first entry whose running sum exceeds a uniform number."""

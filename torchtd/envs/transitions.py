@@ -62,6 +62,24 @@ class Transitions:
         skipped = False if reset_mask is None else ~reset_mask
         return self._observations.encode(observation), self._legal(info, skipped)
 
+    def observe(
+        self, observation: Any, info: dict[str, Any]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """(state [n], legal [n, A]) where the next actions will be chosen."""
+        if self._masked and "action_mask" not in info:
+            raise UsageError(NO_MASK)
+        # `read` has checked these masks, and a partial reset leaves the others' masks out.
+        return self._observations.encode(observation), self._legal(info, True)
+
+    @property
+    def acting(self) -> np.ndarray | None:
+        """bool [n] of the envs whose next step is real and not a reset; None if all are."""
+        return None if self._resetting is None else ~self._resetting
+
+    def forget(self) -> None:
+        """Every env has been reset."""
+        self._resetting = None
+
     def read(
         self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> Step:
@@ -75,7 +93,7 @@ class Transitions:
         next_state = state = self._observations.encode(observation)
         ended = terminated | truncated
         any_ended = np.count_nonzero(ended)
-        real = None if self._resetting is None else ~self._resetting
+        real = self.acting
 
         if any_ended and self.mode is AutoresetMode.SAME_STEP:
             next_state = state.copy()

@@ -167,6 +167,15 @@ def _return_of(chain: Model, start: np.ndarray, limit: int | None) -> float:
     return chain_return(chain, start, limit)[0]
 
 
+def terminal_rows(mdp: "MDP") -> np.ndarray:
+    """The rows that episodes enter only by terminating, bool [rows]."""
+    live = model_of(mdp).reached_from(mdp.start > 0)
+    ended = np.zeros(mdp.n_rows, bool)
+    ended[rows_of(mdp)[_entered_only_by_termination(mdp, live)]] = True
+    ended[rows_of(mdp)[live]] = False
+    return ended
+
+
 def _entered_only_by_termination(mdp: "MDP", live: np.ndarray) -> np.ndarray:
     """Bool [S], given the `live` [S] states, in which an episode can be under way."""
     possible = np.repeat((mdp.legal & live[:, None]).ravel(), np.diff(mdp.first))

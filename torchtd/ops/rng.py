@@ -48,9 +48,11 @@ class Streams:
         self.key = memory.given(torch.int32, low=0, high=0)
         self.rekey(keys)
 
-    def rekey(self, keys: np.ndarray) -> None:
-        self.key["low"].copy_(torch.from_numpy(keys.astype(np.int32)))
-        self.key["high"].copy_(torch.from_numpy((keys >> 32).astype(np.int32)))
+    def rekey(self, keys: np.ndarray, which: torch.Tensor | slice = slice(None)) -> None:
+        for name, half in (("low", keys), ("high", keys >> 32)):
+            self.key[name][which] = torch.from_numpy(half.astype(np.int32)).to(self.key[name])[
+                which
+            ]
 
     def at(self, step: Value) -> "Draws":
         """The numbers of each learner's own `step`, an int64."""

@@ -1,0 +1,3 @@
+from torchtd.cli import main
+
+main()

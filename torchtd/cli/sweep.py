@@ -1,0 +1,26 @@
+"""Train every combination of the settings that are given several values."""
+
+import argparse
+import os
+import shlex
+
+import torchtd
+from torchtd.cli import flags, text, train
+
+configure = train.configure
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    launched = "TORCHELASTIC_RUN_ID" in os.environ  # by torchrun
+    if launched:
+        torch.distributed.init_process_group("gloo")
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    study = train.launch(torchtd.sweep, flags.keywords(args), "sweep")
+    if launched:
+        torch.distributed.destroy_process_group()
+    if study.runs:
+        print(text.table(study))
+        print(f"Saved in {study.folder}. Next: torchtd report {shlex.quote(str(study.folder))}")

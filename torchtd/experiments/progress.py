@@ -1,0 +1,70 @@
+"""How far a sweep has got: its finished pieces, and the waves that were under way."""
+
+import uuid
+from collections import defaultdict
+from dataclasses import asdict
+
+import torch
+
+from torchtd.run import Run
+from torchtd.storage import Folder
+from torchtd.training.batch import Batch
+from torchtd.training.plan import Plan
+
+_DONE, _UNDER_WAY = "done-{}.safetensors", "checkpoint-{}.safetensors"
+
+
+class Progress:
+    def __init__(self, pieces: list[Plan], folder: Folder | None, rank: int) -> None:
+        self.pieces, self.folder, self.rank = pieces, folder, rank
+        self.done: dict[int, Run] = {}
+        self.under_way: list[tuple[list[int], dict[str, torch.Tensor]]] = []
+        if folder:
+            for path in folder.path.glob(_DONE.format("*")):
+                self.unpack(*folder.read_tensors(path.name))
+            taken = set(self.done)
+            for path in sorted(folder.path.glob(_UNDER_WAY.format("*"))):
+                state, numbers = folder.read_tensors(path.name)
+                if taken.isdisjoint(numbers):
+                    self.under_way.append((numbers, state))
+                    taken.update(numbers)
+        self._saved = set(self.done)
+
+    def waiting(self) -> list[int]:
+        """The pieces that have not begun."""
+        begun = set(self.done).union(*(numbers for numbers, _ in self.under_way))
+        return [number for number in range(len(self.pieces)) if number not in begun]
+
+    def save(self, numbers: list[int], batch: Batch | None) -> None:
+        """Write what has finished since the last time, and the wave `numbers` as it stands."""
+        if not self.folder:
+            return
+        if fresh := sorted(self.done.keys() - self._saved):
+            self.folder.write_tensors(_DONE.format(uuid.uuid4().hex), *self.pack(fresh))
+            self._saved.update(fresh)
+        if batch:
+            self.folder.write_tensors(_UNDER_WAY.format(self.rank), batch.state(), numbers)
+
+    def clear(self) -> None:
+        for pattern in (_DONE, _UNDER_WAY) if self.folder else ():
+            assert self.folder
+            for path in self.folder.path.glob(pattern.format("*")):
+                path.unlink()
+
+    def pack(self, numbers: list[int]) -> tuple[dict[str, torch.Tensor], dict[str, dict]]:
+        runs = {str(number): self.done[number] for number in numbers}
+        tensors = {
+            f"{number}/{name}": tensor
+            for number, run in runs.items()
+            for name, tensor in run.tensors().items()
+        }
+        return tensors, {number: asdict(run.execution) for number, run in runs.items()}
+
+    def unpack(self, tensors: dict[str, torch.Tensor], executions: dict[str, dict]) -> None:
+        by_piece: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            number, _, name = key.partition("/")
+            by_piece[number][name] = tensor
+        for number, execution in executions.items():
+            description = self.pieces[int(number)].description
+            self.done[int(number)] = Run.from_tensors(description, by_piece[number], execution)

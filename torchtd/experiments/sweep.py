@@ -1,0 +1,176 @@
+"""`sweep`: a grid of algorithms and settings, laid along the learner axis."""
+
+import itertools
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchtd.description import Description, as_json
+from torchtd.errors import UsageError, notice
+from torchtd.experiments import grid, waves
+from torchtd.experiments.progress import Progress
+from torchtd.experiments.shards import Shards
+from torchtd.experiments.study import Study, load
+from torchtd.ops.memory import free_memory, require_memory
+from torchtd.settings import KEEPABLE, settings_from
+from torchtd.storage import SETTINGS, SUMMARY, Folder
+from torchtd.training.batch import Batch
+from torchtd.training.plan import Plan, make_plan, problem_of
+from torchtd.training.resuming import resumed_plan
+from torchtd.training.session import Interrupted, Session
+from torchtd.training.train import PathLike, announce, given_settings, report_trouble
+
+_CPU = torch.device("cpu")
+_ALWAYS_KEPT_BYTES = 200  # a learner's totals and final scores
+
+
+def sweep(
+    algo: Any = None,
+    env: Any = None,
+    *,
+    out: PathLike | None = None,
+    resume: PathLike | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Study:
+    """Train `n_envs` learners for each combination of the settings that are given as lists.
+
+    Otherwise it is `train`, and each combination equals that call of `train`. Learner i has the
+    same random numbers in all of them, so comparisons are paired. Once `torch.distributed` is
+    initialised its processes share the work, and rank 0 alone gets and writes the runs.
+    """
+    given, shards = given_settings(algo, env, out, resume, settings), Shards()
+    path = resume if out is None else out
+    folder = None if path is None else Folder(shards.agree(os.fspath(path)))
+    if folder and resume is not None:
+        axes, plans = _resumed_plans(folder, given)
+        if SUMMARY in folder:
+            notice(f"The sweep in {folder.path} has already finished.")
+            return load(folder.path)
+    else:
+        axes, plans = _plans(given, shards, logged=out is not None)
+    pieces = [waves.cut(plan) for plan in plans]
+    _require_memory(plans, pieces)
+
+    with ExitStack() as stack:
+        if shards.rank == 0:
+            if folder:
+                stack.enter_context(folder.writing(new=resume is None))
+            if folder and resume is None:
+                _write_settings(folder, axes, plans)
+            announce(plans[0], sum(plan.n_envs for plan in plans), progress)
+        shards.wait_for_all()
+        if folder and shards.rank:
+            # A machine that does not share the folder works without checkpoints.
+            folder = folder if SETTINGS in folder and folder.read_settings() else None
+        state = Progress(list(itertools.chain(*pieces)), folder, shards.rank)
+        shards.wait_for_all()
+        stopped_by = _train(state, shards, progress and shards.rank == 0)
+        study = Study(axes, _finished_cells(plans, pieces, state) if shards.rank == 0 else [])
+        if stopped_by:
+            raise Interrupted(stopped_by, study)
+        if folder and shards.rank == 0:
+            study.write(folder)
+            state.clear()
+    report_trouble(study.runs)
+    return study
+
+
+def _plans(given: dict[str, Any], shards: Shards, logged: bool) -> tuple[dict, list[Plan]]:
+    axes, fixed = grid.split_axes(given)
+    cells = [settings_from(cell) for cell in grid.cells(axes, fixed)]
+    problem = problem_of(cells[0])
+    plans = [make_plan(cell, problem, logged=logged) for cell in cells]
+    if given.get("keep") is None:
+        keep = list(KEEPABLE)
+        while keep and _kept_bytes(plans, keep) > free_memory(_CPU) / 3:
+            keep.remove(max(keep, key=lambda part: _kept_bytes(plans, [part])))
+        if (keep := shards.agree(keep)) != list(KEEPABLE):
+            notice(f"Not every learner's results fit in memory, so this sweep has keep={keep}.")
+            plans = [make_plan(replace(cell, keep=keep), problem, logged=logged) for cell in cells]
+    axes["algo"] = list(dict.fromkeys(plan.settings.algo for plan in plans))
+    return as_json(axes), plans
+
+
+def _kept_bytes(plans: list[Plan], keep: list[str]) -> int:
+    return sum(
+        plan.n_envs * (sum(plan.bytes_per_learner[part] for part in keep) + _ALWAYS_KEPT_BYTES)
+        for plan in plans
+    )
+
+
+def _require_memory(plans: list[Plan], pieces: list[list[Plan]]) -> None:
+    keep = plans[0].settings.keep
+    require_memory(_kept_bytes(plans, keep), _CPU, f"Keeping {keep} of every learner")
+    for first, *_ in pieces:
+        first.require_memory(first.bytes_per_learner)
+
+
+def _write_settings(folder: Folder, axes: dict[str, list], plans: list[Plan]) -> None:
+    cells, arrays = [], {}
+    for plan in plans:
+        record, own = plan.description.encode()
+        cells.append(record)
+        arrays |= own  # none differs between cells
+    folder.write_settings("sweep", {"axes": axes, "cells": cells}, arrays)
+
+
+def _resumed_plans(folder: Folder, given: dict[str, Any]) -> tuple[dict, list[Plan]]:
+    record, arrays = folder.read_settings()
+    if record["kind"] != "sweep":
+        raise UsageError(f"{folder.path} holds one run. Resume it with train.")
+    saved = [Description.decode(record["cells"][0], arrays)]
+    saved += [Description.decode(cell, arrays, saved[0].mdp) for cell in record["cells"][1:]]
+    repeated = [given] * len(saved)
+    if given.keys() & set(grid.AXES) or "policy" in given:
+        if "algo" not in given and any(":" in name for name in record["axes"]["algo"]):
+            raise UsageError("This sweep uses a rule of your own. Give algo again.")
+        axes, fixed = grid.split_axes(record["axes"] | given)
+        repeated = grid.cells(axes, fixed)
+        if len(repeated) != len(saved):
+            raise UsageError(f"A resumed sweep keeps its grid, which is {record['axes']}.")
+    return record["axes"], list(itertools.starmap(resumed_plan, zip(saved, repeated, strict=True)))
+
+
+def _train(state: Progress, shards: Shards, progress: bool) -> int:
+    """Finish this shard's pieces and bring them to rank 0, or return the signal that came."""
+    pieces = state.pieces
+    resumed = state.under_way[shards.rank :: shards.count]
+    fresh = {number: pieces[number] for number in state.waiting()[shards.rank :: shards.count]}
+    state.under_way = []
+    mine = [*fresh, *(number for numbers, _ in resumed for number in numbers)]
+    total = sum(pieces[number].n_envs for number in mine) * pieces[0].budget
+    # Scores are taken where the tables are, unless nobody may ever ask for them.
+    scored = bool(state.folder or shards.count > 1 or pieces[0].problem.vector_env)
+    with Session(total, pieces[0].settings.checkpoint_seconds, progress) as session:
+        for numbers, saved in itertools.chain(resumed, ((w, {}) for w in waves.waves(fresh))):
+            plans = [pieces[number] for number in numbers]
+            batch = Batch(plans)
+            if saved:
+                batch.restore(saved)
+            session.drive(batch, partial(state.save, numbers, batch))
+            if session.stopped_by:
+                return session.stopped_by
+            state.done |= zip(numbers, waves.split(batch, plans, scored), strict=True)
+            del batch  # before the next one is made
+    if session.stopped_by:
+        state.save([], None)
+    elif shards.rank:
+        shards.hand_in(*state.pack(mine))
+    else:
+        for rank in range(1, shards.count):
+            state.unpack(*shards.collect(rank))
+    return session.stopped_by
+
+
+def _finished_cells(plans: list[Plan], pieces: list[list[Plan]], state: Progress) -> list:
+    runs, numbers = [], itertools.count()
+    for plan, own in zip(plans, pieces, strict=True):
+        parts = [state.done.pop(next(numbers), None) for _ in own]
+        if all(parts):
+            runs.append(waves.join(plan, [part for part in parts if part]))
+    return runs

@@ -1,0 +1,258 @@
+"""The result of training."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtd.curves import EVALUATED, Curve, MeanCurve, mean_curves, mean_over_learners
+from torchtd.description import Description
+from torchtd.envs.dynamics import legal_rows
+from torchtd.errors import UsageError
+from torchtd.evaluation import SCORES, Judge
+from torchtd.settings import Settings
+from torchtd.storage import RESULTS, SUMMARY, Folder, without_nan
+
+_KEPT_AS = {"q": "tables", "returns": "returns", "lengths": "returns", "curves": "curves"}
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the training went."""
+
+    device: str
+    engine: str
+    train_seconds: float  # in stepping the learners, without evaluating or saving
+    reached: int  # the point in the budget that every learner got to
+
+
+class Run:
+    """Tables, curves and scores, with one row for each learner.
+
+    The final scores are worked out when first asked for, from the tables as they then are.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        execution: Execution,
+        results: dict[str, torch.Tensor],
+        judge: Judge | None = None,
+        means: dict[str, MeanCurve] | None = None,
+    ) -> None:
+        self.description, self.execution, self.results = description, execution, results
+        self.folder: Path | None = None
+        self._judge, self._means = judge, means
+
+    @property
+    def settings(self) -> Settings:
+        """Every setting, with the defaults filled in."""
+        return self.description.settings
+
+    @property
+    def n_envs(self) -> int:
+        return len(self.results["steps"])
+
+    @property
+    def finished(self) -> bool:
+        return self.execution.reached >= self.description.budget
+
+    @property
+    def q(self) -> torch.Tensor:
+        """[n_envs, S, A]: for a double learner the mean of its tables; A is 1 under prediction."""
+        return self._result("q")
+
+    @property
+    def v(self) -> torch.Tensor:
+        """[n_envs, S]: under control, the largest value of a legal action."""
+        return self._only_legal(self.q).amax(2)
+
+    @property
+    def returns(self) -> torch.Tensor:
+        """Each episode's undiscounted return, [n_envs, episodes]."""
+        return self._result("returns")
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """Each episode's steps, [n_envs, episodes]."""
+        return self._result("lengths")
+
+    @property
+    def snapshots(self) -> dict[int, torch.Tensor]:
+        """By point in the budget, `q` as it was then, or under prediction `v`."""
+        saved = {at: self.results.get(f"snapshot{at}") for at in self.settings.snapshots}
+        column = slice(None) if self.description.policy is None else 0
+        return {at: tables[:, :, column] for at, tables in saved.items() if tables is not None}
+
+    @cached_property
+    def scores(self) -> dict[str, torch.Tensor]:
+        """The final tables' scores, float64 [n_envs] each; NaN where one is not defined."""
+        if SCORES[0] not in self.results and self._judge and "q" in self.results:
+            self.results |= self._judge.score(self.q)
+        unknown = torch.full((self.n_envs,), torch.nan, dtype=torch.float64)
+        return {name: self.results.get(name, unknown) for name in SCORES}
+
+    @property
+    def greedy_return(self) -> torch.Tensor:
+        """Each greedy policy's expected undiscounted return within the time limit, [n_envs].
+
+        It is NaN for a policy that never finishes where there is no limit.
+        """
+        return self.scores["greedy_return"]
+
+    @property
+    def curves(self) -> dict[str, torch.Tensor]:
+        """By TensorBoard's tag, [n_envs, points]. `curve_points` has the x axes."""
+        return {tag: curve.values for tag, curve in self.full_curves.items()}
+
+    @property
+    def curve_points(self) -> dict[str, np.ndarray]:
+        return {tag: curve.points for tag, curve in self.mean_curves.items()}
+
+    @cached_property
+    def full_curves(self) -> dict[str, Curve]:
+        written, evaluations = self._result("curves"), self.results["evaluations"]
+        if self.finished:
+            last = torch.stack([self.scores[name] for name in EVALUATED.values()], 1)
+            evaluations = torch.cat([evaluations, last[:, None]], 1)
+        return self.description.curves(written, evaluations, 0, self.execution.reached)
+
+    @cached_property
+    def mean_curves(self) -> dict[str, MeanCurve]:
+        """Means over the learners with their intervals, which are there whatever is kept."""
+        return self._means or mean_curves(self.full_curves)
+
+    @cached_property
+    def best_learner(self) -> int:
+        """The one with the highest greedy return."""
+        return int(self.greedy_return.nan_to_num(-torch.inf).argmax())
+
+    @property
+    def greedy_actions(self) -> torch.Tensor:
+        """The best learner's action in each row, int64 [S]."""
+        return self._greedy(self.best_learner, slice(None))
+
+    def policy(self, observation: Any, learner: int | None = None, action_mask: Any = None) -> Any:
+        """The greedy action for one raw observation; the best learner's, unless one is named."""
+        row = self.description.observations.encode_one(observation)
+        learner = self.best_learner if learner is None else learner
+        return self.description.actions.decode_one(int(self._greedy(learner, row, action_mask)))
+
+    def _greedy(self, learner: int, rows: int | slice, mask: Any = None) -> torch.Tensor:
+        if self.description.policy is not None:
+            raise UsageError(f"{self.settings.algo} evaluates a policy; it does not learn one.")
+        values = self.q[learner, rows].nan_to_num()
+        if mask is None and self._legal is not None:
+            mask = self._legal.expand_as(self.q)[learner, rows]
+        if mask is not None:
+            values = values.masked_fill(torch.as_tensor(mask).to(values.device) == 0, -torch.inf)
+        return values.argmax(-1).cpu()
+
+    @cached_property
+    def _legal(self) -> torch.Tensor | None:
+        """bool [S, A], or [n_envs, S, A] as each learner found them."""
+        mdp = self.description.mdp
+        if self.description.policy is not None:
+            return None
+        if mdp and (allowed := legal_rows(mdp)) is not None:
+            return torch.from_numpy(allowed).to(self.q.device)
+        return self.results.get("legal")
+
+    def _only_legal(self, q: torch.Tensor) -> torch.Tensor:
+        return q if self._legal is None else q.masked_fill(~self._legal, -torch.inf)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The dict in summary.json. A figure that is not defined is None."""
+        about, results, scores = self.description, self.results, self.scores
+        steps, episodes = int(results["steps"].sum()), int(results["episodes"].sum())
+        truncated = int(results["truncations"].sum())
+        greedy = mean_over_learners(Curve(np.zeros(1), self.greedy_return[:, None]), skip_nan=True)
+        exact_return = float(scores["exact_return"].mean())
+        predicts = about.policy is not None
+        summary = {
+            "algo": self.settings.algo,
+            "env": self.settings.env,
+            "path": about.path,
+            "device": self.execution.device,
+            "engine": self.execution.engine,
+            "n_envs": self.n_envs,
+            "finished": self.finished,
+            "total_steps": steps,
+            "total_episodes": episodes,
+            "train_seconds": self.execution.train_seconds,
+            "greedy_return": float(greedy.mean[0]),
+            "greedy_return_interval": [float(end[0]) for end in greedy.interval],
+            "never_finishes": float(scores["never_finishes"].mean()),
+            "optimal_return": None if predicts else exact_return,
+            "policy_return": exact_return if predicts else None,
+            "online_return": float(results["online_return"].nanmean()),
+            "rms_error": float(scores["rms_error"].mean()),
+            "start_value_bias": float(scores["start_value_bias"].mean()),
+            "time_limit": about.time_limit,
+            "episode_cap": about.episode_cap,
+            "truncated_episodes": truncated,
+            "truncated_share": truncated / episodes if episodes else None,
+            "diverged_learners": int(results["diverged"].sum()),
+            "unrewarded_learners": int((~results["rewarded"]).sum()),
+        }
+        return without_nan(summary)
+
+    def keeping(self, keep: list[str]) -> "Run":
+        """This run with only the per-learner results in `keep`; the rest is reduced first."""
+        dropped = {"legal": "tables", "evaluations": "curves", **_KEPT_AS}
+        if all(group in keep for name, group in dropped.items() if name in self.results):
+            return self
+        results = self.results | self.scores
+        kept = {name: each for name, each in results.items() if dropped.get(name) in (None, *keep)}
+        means = None if "curves" in keep else self.mean_curves
+        return Run(self.description, self.execution, kept, None, means)
+
+    def write(self, folder: Folder, scored: bool = True) -> None:
+        """Save the results beside the settings. Unscored ones are scored after loading."""
+        run = self if scored else Run(self.description, self.execution, self.results)
+        summary = run.summary
+        folder.write_tensors(RESULTS, self.tensors(), asdict(self.execution))
+        folder.write_json(SUMMARY, summary)
+        self.folder = folder.path
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All the results, as `from_tensors` takes them."""
+        means = {
+            f"mean/{tag}": torch.from_numpy(np.vstack([curve.points, curve.sums]))
+            for tag, curve in (self._means or {}).items()
+        }
+        return self.results | means
+
+    @classmethod
+    def from_tensors(
+        cls, description: Description, tensors: dict[str, torch.Tensor], execution: dict[str, Any]
+    ) -> "Run":
+        means = {
+            name.removeprefix("mean/"): MeanCurve(each[0].long().numpy(), each[1:].numpy())
+            for name, each in tensors.items()
+            if name.startswith("mean/")
+        }
+        results = {name: each for name, each in tensors.items() if not name.startswith("mean/")}
+        gamma = np.broadcast_to(
+            np.asarray(description.settings.gamma, float), len(results["steps"])
+        )
+        judge = Judge(description.mdp, description.policy, gamma)
+        return cls(description, Execution(**execution), results, judge, means or None)
+
+    def _result(self, name: str) -> torch.Tensor:
+        if name in self.results:
+            return self.results[name]
+        if _KEPT_AS[name] in self.settings.keep:
+            raise UsageError(f"Only a run with a budget in episodes has {name}; see run.curves.")
+        raise UsageError(f"This run did not keep its {name}. Add {_KEPT_AS[name]!r} to keep.")
+
+    def __repr__(self) -> str:
+        about = self.description
+        return (
+            f"Run({self.settings.algo} on {self.settings.env}, {self.n_envs} learners, "
+            f"{self.execution.reached} {about.unit} each)"
+        )

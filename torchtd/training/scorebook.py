@@ -1,0 +1,97 @@
+"""What each learner writes down as it goes, on its own device and at its own pace."""
+
+import math
+
+import numpy as np
+import torch
+
+from torchtd.algorithms.agent import Experience, Lesson
+from torchtd.algorithms.clock import Clock
+from torchtd.curves import COLUMNS
+from torchtd.ops import Memory, maximum, when, where
+
+
+class Scorebook:
+    """At each of `points` in the budget, a row of means since the last; and each episode's score."""
+
+    def __init__(self, memory: Memory, clock: Clock, points: np.ndarray, episodes: int) -> None:
+        self.clock = clock
+        self.points = memory.shared(np.append(points, 0), torch.int32)
+        self.curves = memory.table("curves", len(points), len(COLUMNS), torch.float32)
+        self.returns = self.lengths = None
+        if episodes:
+            self.returns = memory.table("returns", episodes, 1, memory.real)
+            self.lengths = memory.table("lengths", episodes, 1, torch.int32)
+        self.my = memory.registers(
+            episode_return=memory.real,
+            largest_reward=memory.real,
+            largest_error=memory.real,
+            truncations=torch.int32,
+            total_return=torch.float64,
+            point=torch.int32,
+            next_point=torch.int32,
+        )
+        self.my["next_point"].fill_(int(points[0]))
+        self.lately = memory.registers(
+            recent_return=torch.float64,
+            recent_error=torch.float64,
+            recent_length=torch.float32,
+            steps_before=torch.int64,
+            episodes_before=torch.int32,
+        )
+
+    def record(self, step: Experience, lesson: Lesson) -> None:
+        """Call this just after the agent has learned from `step`."""
+        my, lately, ended = self.my, self.lately, step.terminated | step.truncated
+        error = abs(lesson.error)
+        my.episode_return += step.reward
+        my.largest_reward = maximum(my.largest_reward, abs(step.reward))
+        my.largest_error = maximum(my.largest_error, where(error == error, error, math.inf))
+        lately.recent_error += error
+        with when(ended):
+            lately.recent_return += my.episode_return
+            lately.recent_length += lesson.age
+            my.truncations += ~step.terminated
+            if self.returns and self.lengths:
+                self.returns[self.clock.now.episodes - 1] = my.episode_return
+                self.lengths[self.clock.now.episodes - 1] = lesson.age
+            my.episode_return = 0
+        with when(self.clock.position == my.next_point, rare=True):
+            self._write_point(lesson)
+
+    def _write_point(self, lesson: Lesson) -> None:
+        my, lately, now = self.my, self.lately, self.clock.now
+        episodes = now.episodes - lately.episodes_before
+        row = (
+            lately.recent_return / episodes,  # NaN where no episode has ended
+            lately.recent_length / episodes,
+            lately.recent_error / (now.steps - lately.steps_before),
+            lesson.alpha,
+            lesson.exploration,
+            now.steps,
+            now.episodes,
+        )
+        for column, value in enumerate(row):
+            self.curves[my.point, column] = value
+        my.total_return += lately.recent_return
+        lately.recent_return = lately.recent_error = lately.recent_length = 0
+        lately.steps_before, lately.episodes_before = now.steps, now.episodes
+        my.point += 1
+        my.next_point = self.points[my.point]
+
+    def totals(self, gamma: np.ndarray, largest_init: np.ndarray) -> dict[str, torch.Tensor]:
+        """Each learner's whole run in a few numbers, [n_envs] each, on the CPU."""
+        my, now = self.my, self.clock.now
+        steps, episodes = now["steps"].cpu(), now["episodes"].cpu()
+        reward = my["largest_reward"].cpu().double()
+        # No mixture of returns can be larger than this, so an error far beyond it is a blow-up.
+        horizon = torch.minimum(steps, 1 / (1 - torch.tensor(gamma)))
+        possible = torch.tensor(largest_init) + (reward + 1) * horizon
+        return {
+            "steps": steps,
+            "episodes": episodes,
+            "truncations": my["truncations"].cpu(),
+            "online_return": (my["total_return"] + self.lately["recent_return"]).cpu() / episodes,
+            "rewarded": reward > 0,
+            "diverged": my["largest_error"].cpu() > 20 * possible,
+        }

@@ -1,0 +1,165 @@
+"""`train`: one algorithm, one env, many learners."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from torchtd.description import Description
+from torchtd.errors import UsageError, notice
+from torchtd.run import Run
+from torchtd.settings import settings_from
+from torchtd.storage import CHECKPOINT, RESULTS, Folder
+from torchtd.training.batch import Batch
+from torchtd.training.plan import Plan, make_plan, problem_of
+from torchtd.training.resuming import resumed_plan
+from torchtd.training.session import Interrupted, Session
+
+PathLike = str | os.PathLike[str]
+_QUICK_SECONDS = 0.2
+
+
+def train(
+    algo: Any = None,
+    env: Any = None,
+    *,
+    out: PathLike | None = None,
+    resume: PathLike | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train `n_envs` independent learners of `algo` (Q-learning) on `env` (Taxi).
+
+    The keywords are those of `torchtd.Settings`. Nothing is written without `out`, the folder
+    for the run. `resume` is such a folder, whose run then goes on to the same result as if it had
+    never stopped. Ctrl-C raises `torchtd.Interrupted`, which holds the run so far.
+    """
+    given = given_settings(algo, env, out, resume, settings)
+    if resume is not None:
+        return _resume(Folder(resume), given, progress)
+    chosen = settings_from(given)
+    plan = make_plan(chosen, problem_of(chosen), logged=out is not None)
+    batch = _start(plan, progress)
+    if out is None:
+        return _finish(batch, None, progress)
+    with Folder(out).writing(new=True) as folder:
+        folder.write_settings("run", *plan.description.encode())
+        return _finish(batch, folder, progress)
+
+
+def given_settings(
+    algo: Any, env: Any, out: PathLike | None, resume: PathLike | None, settings: dict[str, Any]
+) -> dict[str, Any]:
+    if out is not None and resume is not None:
+        raise UsageError("A resumed run stays in its own folder. Leave out `out`.")
+    named = {"algo": algo, "env": env}
+    return {name: value for name, value in named.items() if value is not None} | settings
+
+
+def read_run(folder: Folder) -> Run:
+    description = _read_description(folder)
+    if RESULTS not in folder:
+        raise UsageError(f"{folder.path} has no results yet. Finish its run with resume.")
+    run = Run.from_tensors(description, *folder.read_tensors(RESULTS))
+    run.folder = folder.path
+    return run
+
+
+def _read_description(folder: Folder) -> Description:
+    record, arrays = folder.read_settings()
+    if record["kind"] != "run":
+        raise UsageError(f"{folder.path} holds a sweep. Resume it with sweep.")
+    return Description.decode(record, arrays)
+
+
+def _resume(folder: Folder, given: dict[str, Any], progress: bool) -> Run:
+    saved = _read_description(folder)
+    plan = resumed_plan(saved, given)
+    with folder.writing(new=False):
+        if RESULTS in folder and CHECKPOINT not in folder and (run := read_run(folder)).finished:
+            notice(f"The run in {folder.path} has already finished.")
+            return run
+        batch = _start(plan, progress)
+        if CHECKPOINT in folder:
+            batch.restore(folder.read_tensors(CHECKPOINT)[0])
+        return _finish(batch, folder, progress)
+
+
+def _start(plan: Plan, progress: bool) -> Batch:
+    plan.require_memory(plan.bytes_per_learner)
+    announce(plan, plan.n_envs, progress)
+    return Batch([plan])
+
+
+def announce(plan: Plan, n_envs: int, progress: bool) -> None:
+    """Say what will run. A quiet call hears only of a slow path that it did not ask for."""
+    if progress or not (plan.problem.mdp or plan.problem.vector_env):
+        notice(
+            f"{plan.problem.name}: {n_envs:,} learners of {plan.budget:,} {plan.unit} each, on "
+            f"the {plan.engine} engine ({plan.device}), {plan.description.path}."
+        )
+
+
+def _finish(batch: Batch, folder: Folder | None, progress: bool) -> Run:
+    plan = batch.plan
+    log = _LiveLog(batch, folder) if folder else None
+    with Session(plan.n_envs * plan.budget, plan.settings.checkpoint_seconds, progress) as session:
+        if folder and log:
+            session.drive(
+                batch, lambda: folder.write_tensors(CHECKPOINT, batch.state()), log.update
+            )
+        else:
+            session.drive(batch, None)
+    run = batch.run()
+    if not batch.finished:
+        if folder:
+            run.write(folder, scored=batch.evaluation_seconds < _QUICK_SECONDS)
+        raise Interrupted(session.stopped_by, run)
+    if plan.problem.vector_env is not None:
+        run.scores  # noqa: B018  (now, because the env is the user's, who may close it)
+    run = run.keeping(plan.settings.keep)
+    if folder and log:
+        log.finish(run)
+        run.write(folder)
+        folder.remove(CHECKPOINT)
+    report_trouble([run])
+    if session.stopped_by:
+        raise Interrupted(session.stopped_by, run)
+    return run
+
+
+def report_trouble(runs: list[Run]) -> None:
+    n_envs = sum(run.n_envs for run in runs)
+    if count := sum(int((~run.results["rewarded"]).sum()) for run in runs):
+        notice(
+            f"{count:,} of {n_envs:,} learners never saw a reward. Give them a larger budget, more "
+            "exploration, or an optimistic init."
+        )
+    if count := sum(int(run.results["diverged"].sum()) for run in runs):
+        notice(f"{count:,} of {n_envs:,} learners diverged. Use a smaller alpha.")
+
+
+class _LiveLog:
+    """Sends TensorBoard each point of the budget once every learner has passed it."""
+
+    def __init__(self, batch: Batch, folder: Folder) -> None:
+        from torchtd.board import Board
+
+        self.batch, self.board, self.logged = batch, Board(folder.path, batch.plan.budget), 0
+
+    def update(self) -> None:
+        batch, reached = self.batch, self.batch.reached
+        if reached > self.logged:
+            self.board.add_curves(batch.plan.description.curves(*batch.logs, self.logged, reached))
+            self.board.add_scalar("charts/SPS", reached, batch.total_steps / batch.seconds)
+            self.logged = reached
+            self._flush()
+
+    def finish(self, run: Run) -> None:
+        self.update()
+        self.board.add_last_scores(run)
+        self.board.add_outcome(run)
+        self._flush()
+
+    def _flush(self) -> None:
+        with suppress(OSError):  # a full disk is reported where it matters, by the checkpoint
+            self.board.flush()
