@@ -21,8 +21,21 @@ if TYPE_CHECKING:
     from torchtd.vector import make_vec
 
 __all__ = [
-    *("MDP", "Interrupted", "Learner", "Run", "Settings", "Study", "UsageError"),
-    *("collect", "fit", "load", "make_vec", "report", "solve", "sweep", "train"),
+    "MDP",
+    "Interrupted",
+    "Learner",
+    "Run",
+    "Settings",
+    "Study",
+    "UsageError",
+    "collect",
+    "fit",
+    "load",
+    "make_vec",
+    "report",
+    "solve",
+    "sweep",
+    "train",
 ]
 # Imported on first use, so that `--help` and `gymnasium.make` do not wait for torch.
 _MODULES = {

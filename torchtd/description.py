@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class Description:
         self, written: torch.Tensor, evaluations: torch.Tensor, after: int, upto: int
     ) -> dict[str, Curve]:
         """The curves between two points of the budget, from the logs [n_envs, points, columns]."""
-        curves = {}
+        curves: dict[str, Curve] = {}
         for log, count, tags in (
             (written, CURVE_POINTS, COLUMNS),
             (evaluations, self.settings.evaluations or 1, EVALUATED),
@@ -80,7 +80,7 @@ class Description:
         model = {name[4:]: array for name, array in arrays.items() if name.startswith("mdp/")}
         own = {name: arrays[f"settings/{name}"] for name in _in_arrays(arrays)}
         return cls(
-            settings=replace(Settings(**record["settings"]), **own),
+            settings=Settings(**record["settings"] | own),
             observations=Codec.from_json(record["observations"]),
             actions=Codec.from_json(record["actions"]),
             mdp=mdp or (MDP.from_saved(model) if model else None),
@@ -117,4 +117,4 @@ def _in_arrays(arrays: dict[str, np.ndarray]) -> list[str]:
 
 
 def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
-    return {name: zlib.crc32(np.ascontiguousarray(array)) for name, array in arrays.items()}
+    return {name: zlib.crc32(np.ascontiguousarray(array).data) for name, array in arrays.items()}

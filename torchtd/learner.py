@@ -41,7 +41,7 @@ class Learner:
         self._transitions = Transitions(envs, problem.observations, self._masked)
 
     def act(self, observation: Any, info: dict[str, Any] | None = None) -> Any:
-        """An action for each env, as tensors if the observations are. Masks are read from `info`."""
+        """An action for each env, as tensors if the observations are. `info` has any masks."""
         if self._masked and info is None:
             raise UsageError("These envs have action masks, so act needs their info too.")
         state, legal = self._transitions.observe(observation, info or {})

@@ -157,5 +157,5 @@ def _checksum(arrays: dict[str, np.ndarray], notes: Any) -> int:
     checksum = zlib.crc32(json.dumps(notes).encode())
     for key, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{key}{array.dtype}{array.shape}".encode(), checksum)
-        checksum = zlib.crc32(array, checksum)
+        checksum = zlib.crc32(array.data, checksum)
     return checksum

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from torchtd.algorithms.credit import Buffer, Credit, Tuning
@@ -67,7 +66,7 @@ class NStep(Returns):
 
     def prepare(self, tuning: Tuning, memory: Memory, table: Table) -> None:
         super().prepare(tuning, memory, table)
-        self.my = memory.given(torch.int32, n=np.minimum(tuning.n_step, 2**31 - 1))
+        self.my = memory.given(torch.int32, n=tuning.n_step)
 
     def assign(self, q: Estimates, t: Transition) -> None:
         pending = self.history.my

@@ -29,7 +29,7 @@ class LiveTraces(Buffer):
         return where(absent, length, slot)
 
     def prune(self) -> None:
-        """Drop the states whose traces have all faded, each time the list has grown by a quarter."""
+        """Drop the states whose traces have all faded, whenever the list has grown a quarter."""
         with when(self.my.length >= self.next.pruning, rare=True):
             kept = variables(length=constant(0, torch.int32))
             with counting(self.my.length) as slot, when(self.traces[slot].max() > 0):

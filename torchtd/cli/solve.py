@@ -1,6 +1,7 @@
 """Work out an env's optimal values, or a policy's, by dynamic programming."""
 
 import argparse
+import math
 
 import torchtd
 from torchtd.cli import flags, text
@@ -19,8 +20,8 @@ def run(args: argparse.Namespace) -> None:
     rows = {
         "states × actions": " × ".join(map(str, solution.q.shape)),
         f"{whose} start value": f"{solution.start_value:.10f}  (γ = {solution.gamma:g})",
-        f"{whose} return": f"{solution.expected_return:.10f}  (undiscounted, within any time limit)",
+        f"{whose} return": f"{solution.expected_return:.10f}  (undiscounted, in the time limit)",
     }
-    if solution.expected_return != solution.expected_return:
+    if math.isnan(solution.expected_return):
         rows[f"{whose} return"] = "none: the policy may never finish, and there is no time limit"
     print(text.aligned(list(rows.items())))

@@ -23,7 +23,9 @@ def summary(run: "Run") -> str:
         how = "exact" if run.description.mdp else "by rollouts"
         rows.append(("greedy return", f"{_greedy_return(facts)}, {how}"))
     if facts["never_finishes"]:
-        score = "they count up to the time limit" if facts["time_limit"] else "they have no return"
+        score = (
+            "they count up to the time limit" if facts["time_limit"] else "the mean leaves them out"
+        )
         share = _share(facts["never_finishes"])
         rows.append(("never finish", f"{share} of the greedy policies may not terminate; {score}"))
     figures = ("optimal_return", "policy_return", "online_return", "rms_error", "start_value_bias")

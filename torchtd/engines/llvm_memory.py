@@ -105,10 +105,10 @@ def _transpose(code: ir.IRBuilder, rows: list) -> list:
     lanes, width = len(rows), rows[0].type.count
     while len(rows) > width:
         joined = list(range(2 * rows[0].type.count))
-        rows = [_shuffle(code, *rows[i : i + 2], joined) for i in range(0, len(rows), 2)]
+        rows = [_shuffle(code, rows[i], rows[i + 1], joined) for i in range(0, len(rows), 2)]
     for _ in range(width.bit_length() - 1):
         rows = [
-            _shuffle(code, *rows[i : i + 2], list(range(parity, 2 * lanes, 2)))
+            _shuffle(code, rows[i], rows[i + 1], list(range(parity, 2 * lanes, 2)))
             for parity in (0, 1)
             for i in range(0, width, 2)
         ]

@@ -1,7 +1,6 @@
 """Translate a program to the source of a Triton kernel, with the time loop inside it."""
 
 import itertools
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -107,12 +106,9 @@ class _Emitter(Unroller):
         if not dtype.is_floating_point:
             return self._assign(f"tl.full([{self.lanes}], {int(number)}, {_TYPES[dtype]})")
         # Written as bits, since Triton rounds literals to float32 and drops the sign of zero.
-        real, whole, integer = (
-            ("f", "i", torch.int32) if dtype.itemsize == 4 else ("d", "q", torch.int64)
-        )
-        return self.view(
-            self.constant(*struct.unpack(whole, struct.pack(real, number)), integer), dtype
-        )
+        whole = torch.int32 if dtype.itemsize == 4 else torch.int64
+        bits = int(torch.tensor(number, dtype=dtype).view(whole))
+        return self.view(self.constant(bits, whole), dtype)
 
     def binary(self, op: str, dtype: torch.dtype, a: str, b: str) -> str:
         if op == "shift":

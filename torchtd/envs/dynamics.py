@@ -80,7 +80,7 @@ class Dynamics:
 
         self.lottery = Lottery(memory, mdp.first, mdp.probability)
         entries = self.lottery.entries
-        # One read gives a whole outcome: the successor, inverted if terminal, and the reward's bits.
+        # One read gives the successor, inverted if terminal, and the reward's bits.
         rewards = torch.from_numpy(mdp.reward[entries].copy()).to(self.real)
         whole = torch.int32 if self.real == torch.float32 else torch.int64
         successors = np.where(mdp.terminated, ~mdp.next_state, mdp.next_state)[entries]
@@ -128,5 +128,7 @@ def legal_rows(mdp: MDP) -> np.ndarray | None:
     if not mdp.restricted:
         return None
     allowed = np.ones((mdp.n_rows, mdp.n_actions), bool)
-    allowed[slice(None) if mdp.row is None else mdp.row] = mdp.legal | ~mdp.legal.any(1)[:, None]
+    allowed[slice(None) if mdp.row is None else mdp.row] = mdp.legal | ~mdp.legal.any(
+        1, keepdims=True
+    )
     return allowed

@@ -111,7 +111,8 @@ def _require_memory(plans: list[Plan], pieces: list[list[Plan]]) -> None:
 
 
 def _write_settings(folder: Folder, axes: dict[str, list], plans: list[Plan]) -> None:
-    cells, arrays = [], {}
+    cells = []
+    arrays: dict[str, Any] = {}
     for plan in plans:
         record, own = plan.description.encode()
         cells.append(record)

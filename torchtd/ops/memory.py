@@ -1,6 +1,7 @@
 """What learners remember between steps: tables and registers, both held in torch tensors."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -138,7 +139,7 @@ class Memory:
         self._registers |= made
         return Registers({name: Register(tensor.dtype, tensor) for name, tensor in made.items()})
 
-    def given(self, dtype: torch.dtype, **values: ArrayLike) -> Registers:
+    def given(self, dtype: torch.dtype, **values: Any) -> Registers:
         """Registers that the host fills in, from a number or an array [n_envs] each.
 
         Programs read them at run time, so a new value needs no new compilation.

@@ -51,7 +51,8 @@ def per_learner(name: str, value: Any, n_envs: int) -> np.ndarray:
         raise UsageError(
             f"{name} must be {allowed.get(name, 'from 0 to 1')}, not {given[~good].flat[0]:g}."
         )
-    return np.broadcast_to(given, n_envs)
+    # No episode is longer than MOST, so a larger n_step means the same.
+    return np.broadcast_to(given.clip(max=MOST) if name == "n_step" else given, n_envs)
 
 
 def schedule(name: str, value: Any, n_envs: int, budget: int | None) -> Schedule:
@@ -84,7 +85,7 @@ def schedule(name: str, value: Any, n_envs: int, budget: int | None) -> Schedule
 def initial_table(value: Any, n_envs: int, n_states: int, width: int) -> np.ndarray:
     """float64 [1 or n_envs, 1 or S, 1 or A]"""
     given = array("init", value)
-    shapes = {(n_envs, n_states): (n_envs, n_states, 1)} if width == 1 else {}
+    shapes: dict[tuple, tuple] = {(n_envs, n_states): (n_envs, n_states, 1)} if width == 1 else {}
     shapes |= {
         (): (1, 1, 1),
         (n_states,): (1, n_states, 1),

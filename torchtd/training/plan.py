@@ -144,7 +144,8 @@ def make_plan(
         snapshots=sorted(
             {checks.whole("snapshots", at, 0, budget) for at in _many(given.snapshots)}
         ),
-        **({} if spend is None else {unit: budget}),
+        steps=given.steps and budget,
+        episodes=given.episodes and budget,
     )
     how = "with the env's model" if problem.mdp else "stepping Gymnasium's vector env"
     description = Description(
@@ -207,7 +208,7 @@ def _with_defaults(
         raise UsageError("Give one budget, steps or episodes, not both.")
     if given.epsilon is not None and given.temperature is not None:
         raise UsageError("Explore by epsilon or by temperature, not both.")
-    fallbacks = {
+    fallbacks: dict[str, Any] = {
         "epsilon": 0.1 if endless else "linear:0.1:0",
         "lam": 0.9,
         "n_step": 4,

@@ -12,7 +12,7 @@ from torchtd.ops import Memory, maximum, when, where
 
 
 class Scorebook:
-    """At each of `points` in the budget, a row of means since the last; and each episode's score."""
+    """A row of means at each of `points` in the budget, and the first `episodes` returns."""
 
     def __init__(self, memory: Memory, clock: Clock, points: np.ndarray, episodes: int) -> None:
         self.clock = clock
