@@ -1,0 +1,66 @@
+"""An experiment's result: its table, the comparison with what was expected, and its files."""
+
+import io
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from torchtd.errors import UsageError
+from torchtd.experiments.reproduce.experiment import Experiment, select
+from torchtd.files import write_atomically
+
+
+@dataclass(frozen=True, eq=False)
+class Reproduction:
+    name: str
+    experiment: Experiment
+    table: pd.DataFrame  # quantity, its labels, learners, and the mean with its 95% interval
+
+    @property
+    def comparison(self) -> pd.DataFrame:
+        """The headline rows of the table, each with its `expected` value if it has one."""
+        return pd.concat(
+            select(self.table, **each.labels).assign(expected=each.value)
+            for each in self.experiment.expected
+        )
+
+    def figure(self) -> Figure:
+        figure = Figure(figsize=(9, 4), layout="constrained")
+        self.experiment.plot(self.table, figure)
+        figure.suptitle(self.experiment.title)
+        return figure
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write NAME.png and NAME.csv, never over earlier ones."""
+        folder, picture = Path(out).expanduser(), io.BytesIO()
+        self.figure().savefig(picture, dpi=110)
+        numbers = self.table.join(self.comparison["expected"]).to_csv(
+            index=False, float_format="%.8g"
+        )
+        check_folder(folder, [self.name])
+        try:
+            write_atomically(folder / f"{self.name}.csv", numbers.encode())
+            write_atomically(folder / f"{self.name}.png", picture.getvalue())
+        except OSError as error:
+            raise _unwritable(folder, error) from error
+
+
+def check_folder(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder that cannot be written, or that has results of these experiments."""
+    for file in (f"{name}.{kind}" for name in names for kind in ("csv", "png")):
+        if os.path.lexists(folder / file):
+            raise UsageError(f"{folder} already holds {file}. Choose another folder for out.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+
+
+def _unwritable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another folder for out.")
