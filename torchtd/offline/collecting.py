@@ -1,0 +1,183 @@
+"""`collect`: recording a policy's episodes in the form that `fit` reads."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from gymnasium.spaces import Discrete
+
+from torchtd import engines
+from torchtd.algorithms.clock import Clock
+from torchtd.algorithms.tables import draw
+from torchtd.envs.dynamics import dynamics_of, legal_rows
+from torchtd.envs.problem import Problem, resolve
+from torchtd.envs.spaces import Codec
+from torchtd.errors import UsageError, notice
+from torchtd.exact import policy_table
+from torchtd.ops import Memory, Value, when
+from torchtd.ops.memory import free_memory
+from torchtd.ops.rng import Purpose, learner_keys
+from torchtd.training.checks import per_learner, whole
+
+_LANES, _PYTHON_LANES, _STEPS_PER_LAUNCH = 1024, 16, 256
+_BYTES_PER_STEP = 150  # at the peak, while the DataFrame is put together
+
+
+class _Steps(NamedTuple):
+    """Recorded steps, [n] each. Those of one episode are in time order."""
+
+    episode: np.ndarray
+    state: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_state: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def collect(
+    env: Any,
+    policy: Any = None,
+    episodes: int = 1000,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    epsilon: float = 0.0,
+    action_mask: bool = False,
+    bins: Any = None,
+    trust_model: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    engine: str = "auto",
+) -> pd.DataFrame:
+    """Play `episodes` whole episodes of `policy`, and return one row for each step.
+
+    `policy` is uniform by default, or a table of actions or probabilities, a solution or a run.
+    With chance `epsilon` a step takes any legal action. Labels are the env's own observations and
+    actions, as tuples where they have several parts.
+    """
+    episodes, seed = whole("episodes", episodes, 1), whole("seed", seed, 0, 2**64 - 1)
+    epsilon = float(per_learner("epsilon", epsilon, 1)[0])
+    problem = resolve(env, env_kwargs, bins=bins, action_mask=action_mask, trust_model=trust_model)
+    shape = problem.observations.size, problem.actions.size
+    place, engine = engines.choose(device, engine, shape[1])
+    legal = legal_rows(problem.mdp) if problem.mdp else None
+    chances = policy_table(policy, *shape, legal)
+    if problem.mdp:
+        chances = (1 - epsilon) * chances + epsilon * policy_table(None, *shape, legal)
+        recording = _simulate(problem, chances, episodes, seed, place, engine)
+    else:
+        recording = _play(problem, chances, epsilon, episodes, seed)
+
+    chunks, room = [], free_memory(torch.device("cpu")) // _BYTES_PER_STEP
+    for chunk in recording:
+        chunks.append(chunk)
+        if (room := room - len(chunk.episode)) < 0:
+            raise UsageError(
+                "These episodes do not fit in memory. Ask for fewer, or shorten them with "
+                "max_episode_steps in env_kwargs."
+            )
+    order = np.argsort(np.concatenate([chunk.episode for chunk in chunks]), kind="stable")
+    columns = (np.concatenate(parts)[order] for parts in zip(*chunks, strict=True))
+    log = dict(zip(_Steps._fields, columns, strict=True))
+    log["truncated"] &= ~log["terminated"]
+    if not problem.time_limit and (cut := log["truncated"].sum()):
+        notice(f"{cut:,} episodes were truncated; none may exceed {problem.episode_cap:,} steps.")
+    for name in ("state", "action", "next_state"):
+        log[name] = _labels(
+            problem.actions if name == "action" else problem.observations, log[name]
+        )
+    return pd.DataFrame(log, copy=False)
+
+
+def _simulate(
+    problem: Problem,
+    chances: np.ndarray,
+    episodes: int,
+    seed: int,
+    device: torch.device,
+    engine: str,
+) -> Iterator[_Steps]:
+    """On the engines. Learner i plays episodes i, i + `_LANES`, and so on."""
+    assert problem.mdp is not None
+    lanes = min(episodes, _LANES)
+    memory = Memory(lanes, device, torch.float64)
+    clock = Clock(memory, learner_keys(seed, 0, lanes), "episodes")
+    dynamics, policy = dynamics_of(problem.mdp, memory), memory.shared(chances, torch.float64)
+    tape = memory.table("tape", _STEPS_PER_LAUNCH, len(_Steps._fields), torch.float64)
+    my = memory.registers(state=torch.int32, length=torch.int32)
+    cap = min(problem.episode_cap, 2**31 - 1)
+    given = memory.given(torch.int32, lane=np.arange(lanes), episodes=episodes, cap=cap)
+
+    def step() -> Value:
+        episode = given.lane + _LANES * clock.position
+        active = episode < given.episodes
+        with when(active):
+            with when(clock.now.age == 0):
+                my.state = dynamics.start(clock.draws)
+            state = dynamics.observe(my.state)
+            action = draw(policy[state], clock.draws.uniform(Purpose.CHOOSE))
+            successor, reward, terminated = dynamics.step(my.state, action, clock.draws)
+            truncated = clock.now.age + 1 >= given.cap
+            seen = dynamics.observe(successor)
+            for column, entry in enumerate(
+                [episode, state, action, reward, seen, terminated, truncated]
+            ):
+                tape[my.length, column] = entry
+            my.state, my.length = successor, my.length + 1
+            clock.tick(terminated | truncated)
+        return active
+
+    kernel = engines.build_kernel(step, memory, engine)
+    kinds = np.int32, np.int32, np.int32, np.float64, np.int32, bool, bool
+    while True:
+        my["length"].zero_()
+        kernel(_STEPS_PER_LAUNCH)
+        written = np.arange(_STEPS_PER_LAUNCH) < my["length"].cpu().numpy()[:, None]
+        rows = tape.tensor.cpu().numpy()[written]
+        yield _Steps(*(column.astype(kind) for column, kind in zip(rows.T, kinds, strict=True)))
+        if not written[:, -1].any():
+            return
+
+
+def _play(
+    problem: Problem, chances: np.ndarray, epsilon: float, episodes: int, seed: int
+) -> Iterator[_Steps]:
+    """In the env itself. Each copy has its own quota, so that short episodes are not favoured."""
+    lanes = problem.n_envs or min(episodes, _PYTHON_LANES)
+    episode, generator = np.arange(lanes), np.random.default_rng(seed)
+    with closing(problem.open(lanes)) as bridge:
+        state, legal = bridge.reset((learner_keys(seed, 0, lanes) >> 1).tolist())
+        while (playing := episode < episodes).any():
+            allowed = np.ones((lanes, chances.shape[1]), bool) if legal is None else legal
+            weights = chances[state] * allowed
+            explores = (generator.random(lanes) < epsilon) | ~weights.any(1)
+            running = np.where(
+                explores[:, None], allowed | ~allowed.any(1)[:, None], weights
+            ).cumsum(1)
+            action = (running <= generator.random((lanes, 1)) * running[:, -1:]).sum(1)
+            step = bridge.step(action)
+            if step.real is not None:
+                playing &= step.real
+            outcome = step.reward, step.next_state, step.terminated, step.truncated
+            yield _Steps(*(column[playing] for column in (episode, state, action, *outcome)))
+            episode += lanes * (playing & (step.terminated | step.truncated))
+            state, legal = step.state, step.legal
+
+
+def _labels(codec: Codec, rows: np.ndarray) -> np.ndarray:
+    if isinstance(codec.space, Discrete):
+        return codec.decode(rows)
+    codes, distinct = pd.factorize(rows)
+    labels = (_hashable(codec.decode_one(row)) for row in distinct)
+    return np.fromiter(labels, object, len(distinct))[codes]
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

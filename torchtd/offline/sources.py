@@ -1,0 +1,143 @@
+"""Finding a log's columns in a DataFrame, a CSV file or a Parquet file."""
+
+import glob
+import os
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pandas as pd
+
+from torchtd.errors import UsageError
+
+Names = str | Sequence[str]
+Found = dict[str, list[Any]]  # each role's columns, by the log's own names
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's name for each column. None stands for one that is used if it is there."""
+
+    episode: Names
+    state: Names
+    action: Names | None  # None where actions are not needed
+    reward: str
+    next_state: Names | None
+    terminated: str
+    truncated: str | None
+
+    def find(self, header: Iterable[Hashable]) -> Found:
+        header = list(header)
+        asked = {role: _listed(names) for role, names in vars(self).items() if names is not None}
+        guesses = [
+            ("next_state", [f"next_{name}" for name in asked["state"]]),
+            ("next_state", ["next_state"] if len(asked["state"]) == 1 else []),
+            ("truncated", ["truncated"]),
+        ]
+        for role, names in guesses:
+            if any(_matches(name, header) for name in names):
+                asked.setdefault(role, names)
+        for role, names in asked.items():
+            sizes = {
+                "next_state": len(asked["state"]),
+                "reward": 1,
+                "terminated": 1,
+                "truncated": 1,
+            }
+            if len(names) != (size := sizes.get(role, len(names) or 1)):
+                raise UsageError(f"{role} must name {size} column(s); got {names}.")
+        return {role: [_one(role, name, header) for name in asked[role]] for role in asked}
+
+
+def _listed(names: Any) -> list[Any]:
+    return list(names) if pd.api.types.is_list_like(names) else [names]
+
+
+def _matches(name: Hashable, header: list[Hashable]) -> list[Hashable]:
+    def plain(text: Hashable) -> str:
+        return str(text).strip().casefold().replace(" ", "_").replace("-", "_")
+
+    exact = [column for column in header if column == name]
+    return exact or [column for column in header if plain(column) == plain(name)]
+
+
+def _one(role: str, name: Hashable, header: list[Hashable]) -> Hashable:
+    matches = _matches(name, header)
+    if len(matches) > 1:
+        raise UsageError(f"The log has {len(matches)} columns named {name!r}; rename all but one.")
+    if not matches:
+        raise UsageError(
+            f"The log has no column {name!r}; its columns are {', '.join(map(repr, header))}. "
+            f"Name the right one with {role}= (--{role.replace('_', '-')})."
+        )
+    return matches[0]
+
+
+@contextmanager
+def database() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A DuckDB that downloads nothing and leaves no files behind."""
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with duckdb.connect(config={**offline, "temp_directory": ""}) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        yield connection
+
+
+def load(source: Any, columns: Columns) -> tuple[pd.DataFrame, Found]:
+    """The log's rows, in order, and which of its columns play each role."""
+    if isinstance(source, pd.DataFrame):
+        return source, columns.find(source.columns)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(
+            f"log must be a DataFrame or a CSV or Parquet file's path, not {type(source).__name__}."
+        )
+    if not os.path.isfile(source):
+        raise UsageError(f"There is no file {source}. Give the path of a CSV or Parquet file.")
+    try:
+        with database() as connection:
+            table = _open(connection, Path(source))
+            found = columns.find(table.columns)
+            return _fetch(connection, table, found), found
+    except duckdb.Error as error:
+        cause = str(error).split("Possible")[0].split("The search space")[0].strip()
+        raise UsageError(
+            f"Cannot read {source} as Parquet or as UTF-8 CSV with rows of one length. {cause}"
+        ) from error
+
+
+def _open(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDBPyRelation:
+    # To DuckDB a name is a pattern or a URL, and a folder called a=b is a column.
+    name = glob.escape(str(path.absolute()))
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return connection.read_parquet(name, hive_partitioning=False)
+    marks: dict[str, Any] = {"quotechar": '"', "escapechar": '"', "comment": ""}
+    return connection.read_csv(
+        name, header=True, all_varchar=True, hive_partitioning=False, **marks
+    )
+
+
+def _fetch(
+    connection: duckdb.DuckDBPyConnection, table: duckdb.DuckDBPyRelation, found: Found
+) -> pd.DataFrame:
+    """Text arrives as categories or as numbers, so that no cell becomes a Python object."""
+    names = list(dict.fromkeys(name for role in found.values() for name in role))
+    positions = [table.columns.index(name) + 1 for name in names]
+    table.project(", ".join(f"#{at} AS c{at}" for at in positions)).create("log")
+    fetched = {}
+    for name, at in zip(names, positions, strict=True):
+        kind, cell = table.types[at - 1].id, f"c{at}"
+        if kind in ("varchar", "list", "array", "struct"):
+            text = f"{cell}::VARCHAR"
+            not_numbers = f"FROM log WHERE {text} NOTNULL AND TRY_CAST({text} AS DOUBLE) ISNULL"
+            if [name] == found["reward"] and not connection.sql(not_numbers).limit(1).fetchall():
+                cell = f"{text}::DOUBLE"
+            else:
+                labels = f"SELECT DISTINCT {text} FROM log WHERE {text} NOTNULL UNION SELECT ''"
+                connection.execute(f"CREATE TYPE labels{at} AS ENUM ({labels})")
+                cell = f"{text}::labels{at}"
+        elif kind == "decimal" and [name] != found["reward"]:
+            cell = f"{cell}::VARCHAR"  # a float would merge long labels
+        fetched[name] = connection.sql(f"SELECT {cell} FROM log").df().iloc[:, 0]
+    return pd.DataFrame(fetched, copy=False)
