@@ -1,5 +1,6 @@
 """The backward view: each error reaches earlier steps along their eligibility traces."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -60,18 +61,21 @@ class Traces(Credit):
         self.visit(q, t)
         visited = self.live.slot(t.state), t.action
         self.live.traces[visited] = 1 if self.replacing else self.live.traces[visited] + 1
-        self.spread(q, error, cut)
+        self.spread(q, lambda state: self.alpha.at(state) * error, cut, self.faded)
 
     def cuts(self, q: Estimates, t: Transition) -> Value:
         """Whether the traces end with this step."""
         return t.ended
 
-    def spread(self, q: Estimates, error: Value, cut: Value) -> None:
+    def spread(
+        self, q: Estimates, change: Callable[[Value], Value], cut: Value, faded: Value | float
+    ) -> None:
+        """Q(s, ·) += change(s) z(s, ·) for every live s. A trace that decays below `faded` ends."""
         live, decay = self.live, self.gamma.value * self.my.lam
         with each(live.my.length) as slot:
             state, trace = live.states[slot], live.traces[slot]
-            q.table[state] += self.alpha.at(state) * error * trace
-            live.traces[slot] = where(decay * trace < self.faded, 0, decay * trace)
+            q.table[state] += change(state) * trace
+            live.traces[slot] = where(decay * trace < faded, 0, decay * trace)
         live.my.length = where(cut, 0, live.my.length)
         live.prune()
 
@@ -103,6 +107,7 @@ class DutchTraces(Traces):
         self.earlier.estimate = gather(q, t.next_state, t.next_action)
         alpha = self.visit(q, t)
         visited = self.live.slot(t.state), t.action
-        self.live.traces[visited] += 1 - alpha * self.live.traces[visited]
-        self.spread(q, error + drift, t.ended)
+        # The trace holds each visit's own α, or the equality would fail under a schedule.
+        self.live.traces[visited] += alpha * (1 - self.live.traces[visited])
+        self.spread(q, lambda _: error + drift, t.ended, alpha * self.faded)
         scatter_add(q, t.state, t.action, -alpha * drift)
