@@ -20,6 +20,7 @@ from torchtd.files import write_atomically
 from torchtd.ops import Program
 from torchtd.parallel import on_threads
 
+MOST_NARROW_OFFSET = 2**32 - 1
 _STEPS_WORTH_A_THREAD = 20_000
 _compiled: dict[str, tuple[llvm.ExecutionEngine, Callable[[int], None]]] = {}
 _compiling = threading.Lock()  # LLVM's global context serves one thread at a time
@@ -46,7 +47,7 @@ class NumbaKernel:
             size = 0 if table.shared else table.rows * table.width
             arguments += table.flat.data_ptr(), size
             largest = max(largest, size)
-        offset_bits = 32 if largest * self.lanes < 2**32 else 64
+        offset_bits = 32 if largest * self.lanes <= MOST_NARROW_OFFSET else 64
         key = f"{self.fingerprint}-{self.lanes}-{offset_bits}"
         if key not in _compiled:
             with _compiling:

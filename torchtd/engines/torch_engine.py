@@ -131,7 +131,9 @@ class _Writer:
             case "column":
                 return f"{x}[{node.detail}]"
             case "pick":
-                return f"{x}.gather(0, {args[1]}.long()[None])[0]"
+                # Learners that are masked off may hold any number.
+                column = self._where_masked(args[1], self._constant([0], torch.int64))
+                return f"{x}.gather(0, {column}.long()[None])[0]"
             case "row_max":
                 return f"{x}.amax(0)"
             case "row_sum":

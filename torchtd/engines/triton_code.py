@@ -25,14 +25,14 @@ _OPERATORS = {
 }
 
 
-def translate(program: Program, lanes: int) -> str:
-    """The function `kernel`, in which each warp steps `lanes` learners.
+def translate(program: Program) -> str:
+    """The function `kernel`, in which each thread of a warp steps one learner.
 
-    Its arguments are the number of learners, the most steps to take, each table with its entries
-    per learner, and each register that has a tensor. With one learner to a warp, the warp's
-    threads share out the turns of an `each`.
+    Its arguments are the number of learners, how many go in a warp, the most steps to take, each
+    table with its entries per learner, and each register that has a tensor. A program with an
+    `each` gets a whole warp for each learner, whose threads share out the turns.
     """
-    return _Emitter(lanes).kernel(program)
+    return _Emitter(1 if program.uses("each") else WARP).kernel(program)
 
 
 class _Emitter(Unroller):
@@ -44,9 +44,10 @@ class _Emitter(Unroller):
         self.counter = itertools.count()
 
     def kernel(self, program: Program) -> str:
-        parameters = ["n_envs", "most_steps"]
-        self._line(f"learner = tl.program_id(0) * {self.lanes} + tl.arange(0, {self.lanes})")
-        self._line("present = learner < n_envs")
+        parameters = ["n_envs", "per_warp", "most_steps"]
+        self._line(f"lane = tl.arange(0, {self.lanes})")
+        self._line("learner = tl.program_id(0) * per_warp + lane")
+        self._line("present = (lane < per_warp) & (learner < n_envs)")
         for i, table in enumerate(program.tables):
             parameters += f"table{i}", f"size{i}"
             start = "" if table.shared else f" + learner.to(tl.int64) * size{i}"

@@ -12,7 +12,6 @@ import triton.language as tl
 
 from torchtd.engines.triton_code import WARP, translate
 from torchtd.ops import Program
-from torchtd.ops.program import walk
 
 # Fusing a multiply with an add would round differently from the other engines.
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
@@ -21,30 +20,29 @@ OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
 class TritonKernel:
     def __init__(self, program: Program, n_envs: int, device: torch.device) -> None:
         self.program, self.n_envs, self.device = program, n_envs, device
-        self.lanes = 1 if _wants_a_warp_each(program) else WARP
-        self.function = _jit(translate(program, self.lanes), triton.knobs.runtime.interpret)
+        self.per_warp = _learners_per_warp(program, n_envs, device)
+        self.function = _jit(translate(program), triton.knobs.runtime.interpret)
 
     def arguments(self, steps: int) -> list:
-        arguments: list = [self.n_envs, steps]
+        arguments: list = [self.n_envs, self.per_warp, steps]
         for table in self.program.tables:
             arguments += table.flat, table.rows * table.width
         return arguments + [r.tensor for r in self.program.registers if r.tensor is not None]
 
     def __call__(self, steps: int = 1) -> None:
-        launch = self.function[(math.ceil(self.n_envs / self.lanes),)]
+        launch = self.function[(math.ceil(self.n_envs / self.per_warp),)]
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             launch(*self.arguments(steps), **OPTIONS)
 
 
-def _wants_a_warp_each(program: Program) -> bool:
-    """Whether learners loop at different times, so that 32 in a warp would wait for each other."""
-    return program.uses("each") or any(
-        node.op == "when"
-        and node.detail
-        and any(inner.op == "while" for inner in node.body)
-        and any(inner.op == "store" for loop in node.body for inner in walk(loop.body))
-        for node in walk(program.nodes)
-    )
+def _learners_per_warp(program: Program, n_envs: int, device: torch.device) -> int:
+    """As few as still lets all warps run at once, since learners in one wait for each other."""
+    if program.uses("each"):
+        return 1
+    if device.type != "cuda":
+        return WARP
+    warps = 4 * torch.cuda.get_device_properties(device).multi_processor_count
+    return min(WARP, triton.next_power_of_2(math.ceil(n_envs / warps)))
 
 
 @functools.cache

@@ -89,6 +89,8 @@ class Value:
     def __getitem__(self, column: Value | int) -> Value:
         """One entry of a row."""
         if isinstance(column, Value):
+            if self.width > 1 and column.bound not in (None, self.width):
+                raise TypeError("a row is indexed by an action, not by a state")
             return self if self.width == 1 else _apply("pick", (self, column), self.dtype)
         column = range(self.width)[column]
         return self if self.width == 1 else _apply("column", (self,), self.dtype, 1, column)

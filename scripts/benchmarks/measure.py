@@ -1,0 +1,84 @@
+"""Timing, peak memory, and the tables that show them."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+import torchtd
+from torchtd.algorithms.catalog import ALGORITHMS
+
+
+class Timing(NamedTuple):
+    seconds: float
+    megabytes: float  # the peak, above what was in use before
+    result: Any
+
+
+class Bench:
+    def __init__(self, device: str, quick: bool) -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise SystemExit("There is no CUDA device to measure.")
+        self.device, self.quick, self.on_gpu = device, quick, device == "cuda"
+        where = torch.cuda.get_device_name() if self.on_gpu else f"{torch.get_num_threads()} cores"
+        print(f"torch {torch.__version__} on {where}")
+
+    def time(self, call: Callable[[], Any], repeats: int = 3) -> Timing:
+        """The median of warm calls, as the JAX rival reports it."""
+        megabytes, seconds = self._peak(call), []
+        for _ in range(repeats):
+            result = None  # freed before the clock starts
+            began = time.perf_counter()
+            result = call()
+            if self.on_gpu:
+                torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - began)
+        return Timing(statistics.median(seconds), megabytes, result)
+
+    def _peak(self, call: Callable[[], Any]) -> float:
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            call()
+            return (torch.cuda.max_memory_allocated() - before) / 1e6
+        process, done = psutil.Process(), threading.Event()
+        sizes = [process.memory_info().rss]
+
+        def watch() -> None:
+            while not done.wait(0.002):
+                sizes.append(process.memory_info().rss)
+
+        threading.Thread(target=watch, daemon=True).start()
+        call()
+        done.set()
+        return (max(sizes) - sizes[0]) / 1e6
+
+    def settings(self, algo: str, **settings: Any) -> dict[str, Any]:
+        """The rival's own: α = ε = 0.1, γ = 0.99 and λ = 0.9."""
+        epsilon = {} if ALGORITHMS[algo].predicts else {"epsilon": 0.1}
+        return {"alpha": 0.1, "device": self.device} | epsilon | settings
+
+    def train(self, algo: str, env: Any = "Taxi-v4", **settings: Any) -> tuple[float, Timing]:
+        """Steps a second, timed around the whole call."""
+        chosen = self.settings(algo, **settings)
+        timing = self.time(lambda: int(torchtd.train(algo, env, **chosen).results["steps"].sum()))
+        return timing.result / timing.seconds, timing
+
+    def table(self, title: str, rows: Iterable[dict[str, str]]) -> None:
+        print(f"\n{title}\n")
+        for number, row in enumerate(rows):
+            if number == 0:
+                print(f"| {' | '.join(row)} |\n|{' --- |' * len(row)}")
+            print(f"| {' | '.join(row.values())} |", flush=True)
+
+
+def millions(rate: float) -> str:
+    return f"{rate / 1e6:,.0f}" if rate >= 1e8 else f"{rate / 1e6:.3g}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}×" if ratio >= 100 else f"{ratio:.{1 if ratio > 2 else 2}f}×"

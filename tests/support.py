@@ -1,0 +1,53 @@
+"""Small problems and comparisons that several test files share."""
+
+import numpy as np
+import torch
+
+import torchtd
+from torchtd.algorithms.catalog import ALGORITHMS
+
+
+def random_mdp(seed=0, states=7, actions=3, outcomes=3, time_limit=11, noisy=False):
+    """Ragged outcomes, illegal actions, terminations and an uneven start."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for state in range(states):
+        for action in range(actions):
+            if action == state % actions or rng.random() < 0.8:
+                for chance in rng.dirichlet(np.ones(rng.integers(1, outcomes + 1))):
+                    successor, ends = rng.integers(states), rng.random() < 0.1
+                    rows.append((state, action, chance, successor, rng.normal(), ends))
+    return torchtd.MDP.from_outcomes(
+        *map(np.array, zip(*rows, strict=True)),
+        reward_std=0.5 if noisy else None,
+        start=rng.dirichlet(np.ones(states)),
+        time_limit=time_limit,
+    )
+
+
+# Between them, these reach every operation of the vocabulary.
+CASES = {name: (name, {}, {}) for name in ALGORITHMS} | {
+    "softmax": ("expected_sarsa", {"temperature": "exp:2:0.1", "alpha": "linear:0.5:0.1:0.5"}, {}),
+    "visits": ("double_q", {"alpha": "visits:0.8", "epsilon": "visits:0.5"}, {"noisy": True}),
+    "visits-float32": ("q_lambda", {"alpha": "visits:0.7", "dtype": "float32"}, {"noisy": True}),
+    "searched": ("sarsa", {"init": 0.5}, {"outcomes": 40, "states": 30}),
+    "wide": ("q_learning", {"dtype": "float64"}, {"actions": 13, "outcomes": 1}),
+}
+
+
+def train_case(case, **settings):
+    algo, own, model = CASES[case]
+    return torchtd.train(algo, random_mdp(**model), **own, **settings)
+
+
+def same_bits(a, b):
+    a, b = a.cpu(), b.cpu()
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def assert_same_learning(run, other, rows=slice(None)):
+    """All that `run`'s learners did equals what `other`'s learners `rows` did."""
+    for name in run.results.keys() & other.results.keys() - {"evaluations", *run.scores}:
+        assert same_bits(run.results[name], other.results[name][rows]), name
+    assert run.q.abs().sum() > 0
+    torch.testing.assert_close(run.greedy_return, other.greedy_return[rows], equal_nan=True)
