@@ -238,3 +238,8 @@ def test_a_rule_that_cannot_be_loaded_is_refused(folder, source, reference, mess
 def test_double_learning_pairs_only_with_one_step():
     with pytest.raises(torchtd.UsageError, match="one-step"):
         table(Algorithm(double_q, rules.Traces))
+
+
+def test_a_prediction_target_is_not_taken_for_control():
+    with pytest.raises(torchtd.UsageError, match="predicts=True"):
+        table(td)

@@ -59,8 +59,12 @@ def row(q: Estimates, state: Value) -> Value:
     return q.table[q.row_of(state)]
 
 
-def gather(q: Estimates, state: Value, action: Value | int = 0) -> Value:
+def gather(q: Estimates, state: Value, action: Value | int | None = None) -> Value:
     """Q(state, action), or V(state)."""
+    if action is None:
+        if q.table.width > 1:
+            raise TypeError("Q needs an action; to learn V, use Algorithm(target, predicts=True)")
+        action = 0
     _check_index(action, q.table.width, "action")
     return q.table[q.row_of(state), action]
 
