@@ -243,3 +243,13 @@ def test_double_learning_pairs_only_with_one_step():
 def test_a_prediction_target_is_not_taken_for_control():
     with pytest.raises(torchtd.UsageError, match="predicts=True"):
         table(td)
+
+
+def test_only_the_last_step_of_a_remembered_episode_has_ended():
+    def at_the_end(v, t):
+        return rules.where(t.ended, 1.0, 0.0)
+
+    corridor = torchtd.MDP.from_outcomes([0, 1, 2], 0, 1, [1, 2, 0], 0, [0, 0, 1], start=0)
+    rule = Algorithm(at_the_end, rules.LambdaReturn, predicts=True)
+    run = torchtd.train(rule, corridor, lam=0.5, gamma=1, alpha=1, episodes=1, n_envs=1)
+    assert run.v.tolist() == [[0.25, 0.5, 1]]

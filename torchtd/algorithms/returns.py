@@ -6,7 +6,7 @@ import torch
 
 from torchtd.algorithms.credit import Buffer, Credit, Tuning
 from torchtd.algorithms.tables import Estimates, Transition, best_of, gather, row
-from torchtd.ops import Memory, Table, Value, counting, repeat_while, variables, when
+from torchtd.ops import Memory, Table, Value, constant, counting, repeat_while, variables, when
 
 
 class History(Buffer):
@@ -56,6 +56,7 @@ class Returns(Credit):
             next_state=next_state,
             next_action=next_action,
             discount=self.gamma.value,
+            ended=constant(False, torch.bool),
         )
 
 
