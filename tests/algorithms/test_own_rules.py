@@ -253,3 +253,16 @@ def test_only_the_last_step_of_a_remembered_episode_has_ended():
     rule = Algorithm(at_the_end, rules.LambdaReturn, predicts=True)
     run = torchtd.train(rule, corridor, lam=0.5, gamma=1, alpha=1, episodes=1, n_envs=1)
     assert run.v.tolist() == [[0.25, 0.5, 1]]
+
+
+def deep_in_numpy(q, t):
+    return np.max(row(q, t.next_state))  # here
+
+
+def deep_in_torch(q, t):
+    return torch.nn.functional.softmax(row(q, t.next_state), -1)  # here
+
+
+@pytest.mark.parametrize("rule", [deep_in_numpy, deep_in_torch, functools.partial(no_return)])
+def test_an_error_points_past_libraries_and_wrappers(rule):
+    assert_points_at_the_marked_line(rule)

@@ -13,7 +13,7 @@ import torch
 
 from torchtd.algorithms.catalog import ALGORITHMS, Algorithm
 from torchtd.algorithms.credit import OneStep
-from torchtd.algorithms.tables import Estimates, SecondTableNeeded, Transition, row
+from torchtd.algorithms.tables import Estimates, SecondTableNeeded, Target, Transition, row
 from torchtd.errors import UsageError, unknown
 from torchtd.ops import Memory, Value, record
 
@@ -31,9 +31,13 @@ def find(algo: object) -> tuple[str, Algorithm]:
         if not callable(rule):
             raise UsageError(f"algo must be a name or a function of (q, t), not {rule!r}.")
         rule = Algorithm(rule)
-    function = getattr(rule.target, "func", rule.target)  # sees through functools.partial
+    function = _function(rule)
     name = f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
     return algo if isinstance(algo, str) else name, rule
+
+
+def _function(algorithm: Algorithm) -> Target:
+    return getattr(algorithm.target, "func", algorithm.target)  # sees through functools.partial
 
 
 def _import(reference: str) -> object:
@@ -101,7 +105,9 @@ def _explain(error: Exception, algorithm: Algorithm | None = None) -> str:
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith((_PACKAGE, "<frozen", os.path.dirname(os.__file__)))
     ]
+    code = getattr(algorithm and _function(algorithm), "__code__", None)
+    # The rule's own file comes before any library that it calls.
+    frames = [frame for frame in frames if code and frame.filename == code.co_filename] or frames
     if frames:
         return f"{text}\n  {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}"
-    code = getattr(algorithm and algorithm.target, "__code__", None)
     return f"{text}\n  {code.co_filename}, line {code.co_firstlineno}" if code else text
