@@ -266,3 +266,20 @@ def deep_in_torch(q, t):
 @pytest.mark.parametrize("rule", [deep_in_numpy, deep_in_torch, functools.partial(no_return)])
 def test_an_error_points_past_libraries_and_wrappers(rule):
     assert_points_at_the_marked_line(rule)
+
+
+def test_an_edit_to_a_module_elsewhere_on_the_path_takes_effect(folder, monkeypatch):
+    (folder / "elsewhere").mkdir()
+    monkeypatch.syspath_prepend(folder / "elsewhere")
+    for bonus in (2, 3):
+        source = f"def rule(q, t): return 0 * t.reward + {bonus}"
+        (folder / "elsewhere" / "own_rule.py").write_text(source)
+        assert learned_constant("own_rule:rule") == bonus
+
+
+def test_a_rule_in_a_package_may_import_its_neighbours(folder):
+    (folder / "own_package").mkdir()
+    (folder / "own_package" / "constants.py").write_text("BONUS = 4")
+    source = "from .constants import BONUS\ndef rule(q, t): return 0 * t.reward + BONUS"
+    (folder / "own_package" / "rules.py").write_text(source)
+    assert learned_constant("own_package.rules:rule") == 4

@@ -1,6 +1,6 @@
 """Finding the algorithm that a user names, and what its target asks of a learner."""
 
-import importlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -41,24 +41,33 @@ def _function(algorithm: Algorithm) -> Target:
 
 
 def _import(reference: str) -> object:
-    """A module in the working folder is read afresh, so that no edit to it is ever missed."""
     module, _, name = reference.rpartition(":")
-    path = Path(module if module.endswith(".py") else module.replace(".", os.sep) + ".py")
     try:
-        if path.is_file():
-            sys.path.insert(0, str(path.parent))
-            try:
-                contents = runpy.run_path(str(path), run_name=path.stem)
-            finally:
-                sys.path.remove(str(path.parent))
-        else:
-            contents = vars(importlib.import_module(module))
+        contents = _run_afresh(module)
     except Exception as error:
         raise UsageError(f"Cannot load the rule {reference}: {_explain(error)}") from error
     if name not in contents:
         functions = [key for key, value in contents.items() if callable(value)]
         raise unknown(f"rule in {module}", name, functions)
     return contents[name]
+
+
+def _run_afresh(module: str) -> dict[str, object]:
+    """Run a file or a module from its source, so that no edit to it is ever missed."""
+    is_path = module.endswith(".py")
+    folder = os.path.abspath(Path(module).parent if is_path else os.curdir)
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        if is_path:
+            return runpy.run_path(module, run_name=Path(module).stem)
+        spec = None if module == "__main__" else importlib.util.find_spec(module)
+        # A package's own file only gathers names, and a running script must not start again.
+        if spec and spec.submodule_search_locations is None and str(spec.origin).endswith(".py"):
+            return runpy.run_path(str(spec.origin), run_name=module)
+        return vars(importlib.import_module(module))
+    finally:
+        sys.path.remove(folder)
 
 
 class Needs(NamedTuple):
