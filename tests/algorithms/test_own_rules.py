@@ -283,3 +283,14 @@ def test_a_rule_in_a_package_may_import_its_neighbours(folder):
     source = "from .constants import BONUS\ndef rule(q, t): return 0 * t.reward + BONUS"
     (folder / "own_package" / "rules.py").write_text(source)
     assert learned_constant("own_package.rules:rule") == 4
+
+
+def test_pairings_and_constants_of_one_target_are_different_rules():
+    def weighted(q, t, weight):
+        return weight * q_learning(q, t)
+
+    variants = [sarsa, Algorithm(sarsa, rules.Traces)]
+    variants += [functools.partial(weighted, weight=weight) for weight in (0.5, 0.9)]
+    study = torchtd.sweep(variants, MDP, steps=200, n_envs=4, alpha=0.3, device="cpu")
+    for rule in variants:
+        assert torch.equal(study.select(algo=rule).q, table(rule))

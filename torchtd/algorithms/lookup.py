@@ -6,6 +6,7 @@ import runpy
 import sys
 import traceback
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,9 +32,17 @@ def find(algo: object) -> tuple[str, Algorithm]:
         if not callable(rule):
             raise UsageError(f"algo must be a name or a function of (q, t), not {rule!r}.")
         rule = Algorithm(rule)
+    return algo if isinstance(algo, str) else _name(rule), rule
+
+
+def _name(rule: Algorithm) -> str:
+    """Such as `module:function(weight=0.5)+Traces`, so that variants of a target stay apart."""
     function = _function(rule)
     name = f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
-    return algo if isinstance(algo, str) else name, rule
+    bound = getattr(rule.target, "keywords", {}).items()
+    if numbers := [f"{key}={value}" for key, value in bound if isinstance(value, Real)]:
+        name += f"({','.join(numbers)})"
+    return name if rule.credit is OneStep else f"{name}+{rule.credit.__name__}"
 
 
 def _function(algorithm: Algorithm) -> Target:
