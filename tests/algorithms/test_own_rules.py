@@ -294,3 +294,14 @@ def test_pairings_and_constants_of_one_target_are_different_rules():
     study = torchtd.sweep(variants, MDP, steps=200, n_envs=4, alpha=0.3, device="cpu")
     for rule in variants:
         assert torch.equal(study.select(algo=rule).q, table(rule))
+
+
+@pytest.mark.parametrize("parts", [(sarsa, "traces"), (rules.Traces, sarsa), ("sarsa",)])
+def test_a_malformed_pairing_is_refused(parts):
+    with pytest.raises(torchtd.UsageError, match="a target and then"):
+        Algorithm(*parts)
+
+
+def test_a_prediction_target_cannot_return_the_policys_row():
+    with pytest.raises(torchtd.UsageError, match="one number for each learner"):
+        table(Algorithm(lambda v, t: t.policy(v, t.state), predicts=True))

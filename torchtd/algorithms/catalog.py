@@ -7,6 +7,7 @@ from torchtd.algorithms.credit import Credit, OneStep
 from torchtd.algorithms.returns import FirstVisit, LambdaReturn, MonteCarlo, NStep, TreeBackup
 from torchtd.algorithms.tables import Target
 from torchtd.algorithms.traces import DutchTraces, Traces, WatkinsTraces
+from torchtd.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,14 @@ class Algorithm:
     credit: type[Credit] = OneStep
     predicts: bool = False  # learns V of a given policy, and not Q of its own
     alpha: float | str = 0.1  # the default
+
+    def __post_init__(self) -> None:
+        is_credit = isinstance(self.credit, type) and issubclass(self.credit, Credit)
+        if not (callable(self.target) and is_credit):
+            raise UsageError(
+                "Algorithm takes a target and then a kind of credit, such as "
+                f"Algorithm(my_rule, rules.Traces); got {self.target!r} and {self.credit!r}."
+            )
 
     @property
     def settings(self) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from torchtd.algorithms.catalog import ALGORITHMS, Algorithm
 from torchtd.algorithms.credit import OneStep
 from torchtd.algorithms.tables import Estimates, SecondTableNeeded, Target, Transition, row
 from torchtd.errors import UsageError, unknown
-from torchtd.ops import Memory, Value, record
+from torchtd.ops import Memory, Value, constant, record
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -91,10 +91,14 @@ def needs(algorithm: Algorithm, n_actions: int, real: torch.dtype) -> Needs:
     table = memory.table("q", 2 * (width + 1), width, real)
     my = memory.registers(index=torch.int32, next_action=torch.int32, real=real, out=real)
 
+    def policy(q: Estimates, state: Value) -> Value:
+        return row(q, state) * constant([1.0] * n_actions, real)  # as wide under prediction
+
     def probe(double: bool) -> None:
         q = Estimates(table, side=my.index if double else None)
         state, action = my.index.below(table.rows // (1 + double)), my.index.below(width)
-        t = Transition(state, action, my.real, state, action, my.real, my.real > 0, my.real, row)
+        real, ended = my.real, my.real > 0
+        t = Transition(state, action, real, state, action, real, ended, real, policy)
         target = algorithm.target(q, replace(t, next_action=my.next_action.below(width)))
         if not isinstance(target, Value) or target.width > 1:
             raise TypeError("a target returns one number for each learner, built from q and t")
