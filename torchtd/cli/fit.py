@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from torchtd.offline import fit
 
-    given = {"out": new_folder("fit")} | vars(args)
+    given = vars(args)
+    given.setdefault("out", new_folder("fit"))
     print(fit(**given))
     print(f"Saved in {given['out']}")

@@ -20,9 +20,18 @@ _ROUNDING = 1e-10
 class Shares(NamedTuple):
     """The maximum-likelihood model of each of L resamples."""
 
-    count: np.ndarray  # float64 [P, L]: the steps of each pair
+    visits: np.ndarray  # float64 [P, L]: the steps of each pair
     reward: np.ndarray  # float64 [P, L]: their mean reward, or mean return for Monte Carlo
     discount: np.ndarray  # float64 [K, L]: each link's chance, times its discount
+
+
+class _Steps(NamedTuple):
+    first: np.ndarray  # [E + 1]; the others are [N]
+    pair: np.ndarray
+    successor: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    weight: np.ndarray
 
 
 class Batch:
@@ -30,8 +39,7 @@ class Batch:
 
     def __init__(self, log: Log, gamma: float, whole_returns: bool) -> None:
         self.n_episodes = len(log.first) - 1
-        self.unknown = int(log.state.max()) + 1  # states that are left are numbered first
-        self.n_states = self.unknown + 1
+        self.n_left = self.unknown = int(log.state.max()) + 1  # the log numbers these first
         # States near the ends of episodes go first, so one sweep carries news all the way back.
         last = (log.first[1:] - 1).astype(np.int32).repeat(np.diff(log.first))  # [N]
         to_go = np.bincount(log.state, last - np.arange(len(last))) / np.bincount(log.state)
@@ -47,32 +55,56 @@ class Batch:
         self.unknown_steps = int(
             ((successor == self.unknown) & ~log.terminated & (weight > 0)).sum()
         )
+        steps = _Steps(log.first, pair, successor, reward, discount, weight)
         if whole_returns:
-            # A step that gave up its weight is where its episode's returns bootstrap.
-            cut = weight == 0
-            successor = np.where(cut, state, successor)[last]
-            reward, discount = _returns(np.where(cut, 0, reward), np.where(cut, 1, discount), last)
+            steps = self._monte_carlo(steps, last, donors=log.next_state != NONE)
+        first, pair, successor, reward, discount, weight = steps
+        self.n_states = self.unknown + 1
         n_pairs = len(self.pair_state)
         link, self.link_pair, self.successor = _merge(pair, successor, n_pairs - 1, self.unknown)
         self.first_pair = _starts(self.pair_state)  # [S]
         self.first_link = _starts(self.link_pair)  # [P]
 
         # Each is [pairs or links, E], so that a product with the episodes' counts sums a resample.
-        first = log.first.astype(np.int32)
+        first = first.astype(np.int32)
         self._steps = csc_array((weight, pair, first), (n_pairs, self.n_episodes))
         self._rewards = csc_array((weight * reward, pair, first), self._steps.shape)
         shape = len(self.link_pair), self.n_episodes
         self._discounts = csc_array((weight * discount, link, first), shape)
 
+    def _monte_carlo(self, steps: _Steps, last: np.ndarray, donors: np.ndarray) -> _Steps:
+        """Steps that each run to their episode's `last`, and bootstrap there if it was truncated.
+
+        A last step that gave up its weight is known not to have terminated. So what follows is
+        worth not its state's value but that of a *twin*, fitted to the state's `donors` alone.
+        """
+        first, state, successor, reward, discount, weight = steps
+        cut = weight == 0
+        twinned = np.unique(state[cut])
+        twin = np.full(self.n_left, NONE, np.int32)
+        twin[twinned] = self.n_left + np.arange(len(twinned))
+        self.unknown += len(twinned)
+        self.state_label = np.append(self.state_label, self.state_label[twinned])
+        self.pair_state = np.arange(self.unknown + 1, dtype=np.int32)
+        self.pair_visits = np.pad(self.pair_visits, (0, len(twinned)))
+
+        successor[successor == self.n_left] = self.unknown
+        successor = np.where(cut, twin[state], successor)[last]
+        reward, discount = _returns(np.where(cut, 0, reward), np.where(cut, 1, discount), last)
+        copied = np.flatnonzero(donors & (twin[state] != NONE))
+        rest = (np.insert(a, copied, a[copied]) for a in (successor, reward, discount, weight))
+        state = np.insert(state, copied, twin[state[copied]])
+        return _Steps(first + np.searchsorted(copied, first), state, *rest)
+
     def shares(self, copies: np.ndarray) -> Shares:
         """The models of resamples that hold `copies` [E, L] of each episode."""
-        count, reward, discount = (
+        visits, reward, discount = (
             each @ copies for each in (self._steps, self._rewards, self._discounts)
         )
-        steps = np.maximum(count, 1)
+        steps = np.maximum(visits, 1)
         reward /= steps
         discount /= steps[self.link_pair]
-        return Shares(count, reward, discount)
+        return Shares(visits, reward, discount)
 
     def per_state(self, reduce: np.ufunc, of_pairs: np.ndarray) -> np.ndarray:
         """[S, ...] from [P, ...]."""

@@ -153,10 +153,9 @@ def _play(
         while (playing := episode < episodes).any():
             allowed = np.ones((lanes, chances.shape[1]), bool) if legal is None else legal
             weights = chances[state] * allowed
-            explores = (generator.random(lanes) < epsilon) | ~weights.any(1)
-            running = np.where(
-                explores[:, None], allowed | ~allowed.any(1)[:, None], weights
-            ).cumsum(1)
+            explores: np.ndarray = (generator.random(lanes) < epsilon) | ~weights.any(1)
+            weights[explores] = (allowed | ~allowed.any(1, keepdims=True))[explores]
+            running = weights.cumsum(1)
             action = (running <= generator.random((lanes, 1)) * running[:, -1:]).sum(1)
             step = bridge.step(action)
             if step.real is not None:

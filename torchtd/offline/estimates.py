@@ -10,8 +10,8 @@ from torchtd.offline.batch import Batch, Shares
 from torchtd.offline.log import Log, label
 from torchtd.offline.sweeps import Limit, Sweeper
 
-_TOLERANCE, _RESAMPLE_TOLERANCE = 1e-13, 1e-9
-_TIE, _RESAMPLE_TIE = 1e-10, 1e-6  # actions this close, for the size of their values, are equal
+_TOLERANCE = 1e-13
+_TIE, _RESAMPLE_TIE = 1e-10, 2e-5  # actions this close, for the size of their values, are equal
 
 
 class NotConverged(UsageError):
@@ -42,16 +42,19 @@ class Estimator:
         self.name: Callable[[int], str] = lambda state: repr(
             label(log.states, batch.state_label[state])
         )
-        self.scale = float(abs(log.reward).mean())
+        # An interval needs five digits, and the error left is up to 1 / (1 - γ) times a change.
+        self.resample_tolerance = max(1e-5 * (1 - gamma), 1e-9)
+        self.scale = float((abs(log.reward) / len(log.reward)).sum())
         self.may_loop = gamma == 1 and not log.ends_surely()
         shares = batch.shares(np.ones((batch.n_episodes, 1)))
         # A loop that never ends is worth 0 if it pays nothing, and otherwise has no value.
         self.idle = self._endless(shares)[:, 0]  # [P]
         if (paying := self.idle & (shares.reward[:, 0] != 0)).any():
+            state = self.name(batch.pair_state[paying.argmax()])
             raise NotConverged(
-                f"The values do not converge: from state {self.name(batch.pair_state[paying.argmax()])} "
-                "the log shows no way to an end, so rewards add up for ever. Use a gamma below 1, "
-                "or mark the ends of episodes as terminated."
+                f"The values do not converge: from state {state} the log shows no way to an end, "
+                "so rewards add up for ever. Use a gamma below 1, or mark the ends of episodes "
+                "as terminated."
             )
         self._fit(log, shares, sweeper)
 
@@ -63,9 +66,9 @@ class Estimator:
 
     def _endless(self, shares: Shares) -> np.ndarray:
         """bool [P, L]: the pairs of states from which an undiscounted episode can never end."""
-        batch, endless = self.batch, np.zeros(shares.count.shape, bool)
-        for lane in range(endless.shape[1] if self.may_loop else 0):
-            nearness = batch.nearness_to_end(shares.discount[:, lane], shares.count[:, lane] > 0)
+        batch, endless = self.batch, np.zeros(shares.visits.shape, bool)
+        for lane in range(len(endless.T) if self.may_loop else 0):
+            nearness = batch.nearness_to_end(shares.discount[:, lane], shares.visits[:, lane] > 0)
             endless[:, lane] = np.isinf(batch.per_state(np.minimum, nearness))[batch.pair_state]
         return endless
 
@@ -74,7 +77,7 @@ class Estimator:
 
         Returns which states are present, bool [S, L], and which pairs are unknown, bool [P, L].
         """
-        batch, seen = self.batch, shares.count > 0
+        batch, seen = self.batch, shares.visits > 0
         present = batch.per_state(np.logical_or, seen)
         unknown = ~present[batch.pair_state]
         if self.may_loop:
@@ -125,7 +128,7 @@ class Prediction(Estimator):
 
     def resample(self, shares: Shares, sweeper: Sweeper) -> Resampled:
         present, unknown = self._load(shares, sweeper)
-        known, reliance = self._parts(shares, unknown, sweeper, _RESAMPLE_TOLERANCE)
+        known, reliance = self._parts(shares, unknown, sweeper, self.resample_tolerance)
         low, high = (known.values + reliance.values * bound for bound in self.bounds)
         moving = known.moving | reliance.moving
         low[moving], high[moving] = -np.inf, np.inf
@@ -165,10 +168,10 @@ class Control(Estimator):
         self.choice = np.lexsort(keys)[batch.first_pair]  # [S]: the recommended pairs
 
     def resample(self, shares: Shares, sweeper: Sweeper) -> Resampled:
-        present, q, limit = self._solve(shares, sweeper, _RESAMPLE_TOLERANCE)
+        present, q, limit = self._solve(shares, sweeper, self.resample_tolerance)
         value, is_best = self._best(q, _RESAMPLE_TIE)
         moving = self.batch.per_state(np.logical_or, limit.moving)
-        agrees = (is_best & (shares.count > 0))[self.choice] & ~moving
+        agrees = (is_best & (shares.visits > 0))[self.choice] & ~moving
         return Resampled(
             present, np.where(moving, -np.inf, value), np.where(moving, np.inf, value), agrees
         )
@@ -176,12 +179,12 @@ class Control(Estimator):
     def _solve(
         self, shares: Shares, sweeper: Sweeper, tolerance: float
     ) -> tuple[np.ndarray, np.ndarray, Limit]:
-        """(the states present, bool [S, L]; Q [P, L], which is -∞ for actions not seen; the limit)"""
+        """(which states are present, bool [S, L]; Q [P, L], -∞ where not seen; the limit)"""
         present, unknown = self._load(shares, sweeper)
         shares.reward[unknown] = self.bounds[0]
         rules = self.scale, tolerance, self.max_sweeps, self.gamma < 1
         limit = sweeper.converge(shares.reward, self.start, *rules)
-        return present, np.where((shares.count > 0) | unknown, limit.values, -np.inf), limit
+        return present, np.where((shares.visits > 0) | unknown, limit.values, -np.inf), limit
 
     def _best(self, q: np.ndarray, tie: float) -> tuple[np.ndarray, np.ndarray]:
         """(V [S, L], and which pairs reach it, bool [P, L])"""

@@ -25,7 +25,7 @@ from torchtd.training.checks import per_learner, whole
 
 # Monte Carlo is TD's target over one long step, from each visit to the end of its episode.
 TARGETS = {"td0": targets.td, "mc": targets.td, "q_learning": targets.q_learning}
-_WAVE_BYTES, _MOST_LANES = 2**30, 256
+_WAVE_BYTES, _MOST_LANES = 1_500_000_000, 256
 _OWN_COLUMNS = {"state", "action", "value", "low", "high", "visits", "agreement"}
 
 
@@ -103,14 +103,17 @@ def fit(
 
 def _lanes(batch: Batch, width: int, n_envs: int, device: torch.device) -> int:
     """How many resamples to fit at once, in waves of equal size."""
-    each = 48 * len(batch.link_pair) + 250 * len(batch.pair_state) + 8 * batch.n_episodes
+    each = 40 * len(batch.link_pair) + 250 * len(batch.pair_state) + 8 * batch.n_episodes
     each += 9 * batch.n_states * width
     tails = int(16 * TAIL * n_envs * batch.n_states)
     require_memory(
-        each + tails, device, f"Fitting {batch.unknown:,} states of up to {width:,} actions"
+        each + tails, device, f"Fitting {batch.n_left:,} states of up to {width:,} actions"
     )
-    waves = math.ceil(n_envs / min(max(_WAVE_BYTES // each, 1), _MOST_LANES))
-    return math.ceil(n_envs / waves)
+    most = min(max(_WAVE_BYTES // each, 1), _MOST_LANES)
+    if n_envs <= most:
+        return n_envs
+    most = 1 << most.bit_length() - 1  # a power of two fills the engines' vectors
+    return min(most, 32 * math.ceil(n_envs / math.ceil(n_envs / most) / 32))
 
 
 def _resample(estimator: Estimator, sweeper: Sweeper, n_envs: int, seed: int) -> Tally:
@@ -132,8 +135,8 @@ def _coverage(log: Log, estimator: Estimator) -> dict[str, Any]:
         "transitions": len(log.state),
         "episodes": batch.n_episodes,
         "truncated_episodes": int((~np.logical_or.reduceat(log.terminated, log.first[:-1])).sum()),
-        "states": batch.unknown,
-        "states_never_left": len(log.states) - batch.unknown,
+        "states": batch.n_left,
+        "states_never_left": len(log.states) - batch.n_left,
         "coverage": 1 - batch.unknown_steps / len(log.state),
         "unknown_value_bounds": list(estimator.bounds),
     }
@@ -160,7 +163,7 @@ def _label_order(labels: pd.DataFrame) -> np.ndarray:
 def _rows(batch: Batch, order: np.ndarray) -> np.ndarray:
     """The batch's state for each label in `order`."""
     rows = np.full(len(order), batch.unknown)
-    rows[batch.state_label] = np.arange(batch.unknown)
+    rows[batch.state_label[: batch.n_left]] = np.arange(batch.n_left)
     return rows[order]
 
 
@@ -183,7 +186,7 @@ def _policy(
     states: pd.DataFrame, actions: pd.DataFrame, order: np.ndarray, control: Control, tally: Tally
 ) -> pd.DataFrame:
     batch = control.batch
-    rows = _rows(batch, order)[order < batch.unknown]
+    rows = _rows(batch, order)[order < batch.n_left]
     pairs = control.choice[rows]
     labels = states.iloc[batch.state_label[rows]], actions.iloc[batch.pair_action[pairs]]
     table = pd.concat([part.reset_index(drop=True) for part in labels], axis="columns")

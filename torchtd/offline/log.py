@@ -83,18 +83,20 @@ def _link(log: Log, ended: np.ndarray, row: np.ndarray, needs_order: bool) -> No
     if needs_order and (late := goes_on & ended).any():
         raise UsageError(
             f"The episode that ends in row {row[late.argmax()]} goes on in row "
-            f"{row[late.argmax() + 1]}. Give each episode its own label, and its rows in time order."
+            f"{row[late.argmax() + 1]}. Give each episode its own label, and keep rows in order."
         )
     goes_on &= ~ended
     np.copyto(log.next_state, following, where=goes_on & unnamed)
     broken = goes_on & (log.next_state != following)
-    # If no next state is ever a state, the two columns spell their labels differently.
-    if broken.any() and (needs_order or log.next_state[goes_on].min() > log.state.max()):
+    if not needs_order:
+        # A gap does no harm, but a next state that no row starts from is probably misspelled.
+        broken &= log.next_state > log.state.max()
+    if broken.any():
         at = broken.argmax()
         raise UsageError(
             f"Row {row[at]} leads to state {label(log.states, log.next_state[at])!r}, but its "
-            f"episode goes on in row {row[at + 1]} from {label(log.states, following[at])!r}. Spell "
-            "each state one way, keep rows in time order, and start a new episode after a gap."
+            f"episode goes on in row {row[at + 1]} from {label(log.states, following[at])!r}. "
+            "Spell each state one way, keep rows in order, and start a new episode after a gap."
         )
 
 
@@ -108,13 +110,15 @@ def _number(
     labels: pd.DataFrame, more: pd.DataFrame | None = None
 ) -> tuple[np.ndarray, pd.DataFrame]:
     """Number the rows of `labels` and then of `more` by first appearance: (int32, the labels)."""
-    numbers, distinct = np.zeros(0, np.int32), {}
+    numbers = np.zeros(0, np.int32)
+    distinct: dict[Any, pd.Index] = {}
     for at, name in enumerate(labels.columns):
         codes, values = _factorize(labels[name])
         if more is not None and len(more):
             later_codes, later = _factorize(more.iloc[:, at])
-            if later.dtype != values.dtype:  # so that 1.0 meets 1 and leaves it an integer
-                values, later = values.astype(object), later.astype(object)
+            # Empty cells turn a column of whole numbers into floats.
+            if values.dtype.kind in "iu" and later.dtype.kind == "f" and (later % 1 == 0).all():
+                later = later.astype(values.dtype)
             merged, values = values.append(later).factorize()
             codes = np.append(codes, merged[-len(later) :].astype(np.int32)[later_codes])
         if at:
@@ -130,7 +134,7 @@ def _factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
         codes, values = column.factorize(use_na_sentinel=False)
     except TypeError as error:
         raise UsageError(
-            f"Column {column.name!r} holds lists or arrays. Make each label a tuple, a number or text."
+            f"Column {column.name!r} holds lists or arrays. Use tuples, numbers or text."
         ) from error
     if isinstance(values, pd.CategoricalIndex) and not values.hasnans:
         values = values.categories[values.codes]

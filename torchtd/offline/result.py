@@ -83,7 +83,7 @@ class Fit:
             f"Coverage: the log leaves {facts['states']:,} of the "
             f"{facts['states'] + facts['states_never_left']:,} states it enters; {coverage:.2%} of "
             "its transitions end or lead to one of those.",
-            f"low and high bound a 95% interval, from {facts['n_envs']:,} resamples of the episodes.",
+            f"low to high is a 95% interval, from {facts['n_envs']:,} resamples of the episodes.",
         ]
         shown = [table.to_string(index=False, max_rows=20) for table in tables]
         return "\n\n".join([*shown, "\n".join(lines)])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
 import pandas as pd
 
 from torchtd.errors import UsageError
@@ -68,6 +69,11 @@ def _one(role: str, name: Hashable, header: list[Hashable]) -> Hashable:
     matches = _matches(name, header)
     if len(matches) > 1:
         raise UsageError(f"The log has {len(matches)} columns named {name!r}; rename all but one.")
+    if not matches and len(header) == 1:
+        raise UsageError(
+            f"The log has no column {name!r}: it reads as the one column {header[0]!r}. In a CSV "
+            "file, give every line that is not wholly empty as many cells as the header."
+        )
     if not matches:
         raise UsageError(
             f"The log has no column {name!r}; its columns are {', '.join(map(repr, header))}. "
@@ -127,17 +133,34 @@ def _fetch(
     table.project(", ".join(f"#{at} AS c{at}" for at in positions)).create("log")
     fetched = {}
     for name, at in zip(names, positions, strict=True):
-        kind, cell = table.types[at - 1].id, f"c{at}"
-        if kind in ("varchar", "list", "array", "struct"):
-            text = f"{cell}::VARCHAR"
-            not_numbers = f"FROM log WHERE {text} NOTNULL AND TRY_CAST({text} AS DOUBLE) ISNULL"
-            if [name] == found["reward"] and not connection.sql(not_numbers).limit(1).fetchall():
-                cell = f"{text}::DOUBLE"
-            else:
-                labels = f"SELECT DISTINCT {text} FROM log WHERE {text} NOTNULL UNION SELECT ''"
-                connection.execute(f"CREATE TYPE labels{at} AS ENUM ({labels})")
-                cell = f"{text}::labels{at}"
-        elif kind == "decimal" and [name] != found["reward"]:
-            cell = f"{cell}::VARCHAR"  # a float would merge long labels
-        fetched[name] = connection.sql(f"SELECT {cell} FROM log").df().iloc[:, 0]
+        roles = {role for role in found if name in found[role]}
+        # Decimals go as text because a float would merge long labels.
+        if table.types[at - 1].id not in ("varchar", "list", "array", "struct", "decimal"):
+            fetched[name] = _column(connection, f"c{at}")
+            continue
+        text = f"nullif(c{at}::VARCHAR, '')"
+        finite = f"isfinite(TRY_CAST({text} AS DOUBLE))"
+        words = f"FROM log WHERE {text} NOTNULL AND {finite} IS NOT true LIMIT 1"
+        if roles == {"reward"} and not connection.sql(words).fetchall():
+            fetched[name] = _column(connection, f"{text}::DOUBLE")
+        else:
+            fetched[name] = _categories(connection, text, named=roles != {"episode"})
     return pd.DataFrame(fetched, copy=False)
+
+
+def _column(connection: duckdb.DuckDBPyConnection, cell: str, table: str = "log") -> pd.Series:
+    return connection.sql(f"SELECT {cell} FROM {table}").df().iloc[:, 0]
+
+
+def _categories(connection: duckdb.DuckDBPyConnection, text: str, named: bool) -> pd.Categorical:
+    """A column of text. Unless they are to be `named`, its distinct cells are only numbered."""
+    distinct = f"SELECT DISTINCT {text} AS label FROM log WHERE {text} NOTNULL"
+    connection.execute(f"CREATE OR REPLACE TABLE labels AS {distinct}")
+    places = "log.rowid::INT AS place, coalesce(labels.rowid, -1)::INT AS code"
+    joined = connection.sql(
+        f"SELECT {places} FROM log LEFT JOIN labels ON {text} = label"
+    ).fetchnumpy()
+    codes = np.empty(len(joined["place"]), np.int32)
+    codes[joined["place"]] = joined["code"]
+    labels = _column(connection, "label", "labels") if named else range(codes.max(initial=0) + 1)
+    return pd.Categorical.from_codes(codes, labels)

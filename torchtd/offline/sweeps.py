@@ -12,7 +12,7 @@ from torchtd.ops import Memory, Value, constant, when, where
 
 _BLOCKS = 12  # of sweeps, from which a limit is extrapolated
 _LONGEST_BLOCK = 256
-_WITNESSES = 20_000  # the entries that an extrapolation is fitted to
+_WITNESSES = 2000  # the entries that an extrapolation is fitted to
 _ENTRIES_PER_LAUNCH = {"numba": 20_000_000, "triton": 100_000, "torch": 500}
 
 
@@ -82,9 +82,10 @@ class Sweeper:
         max_sweeps: int,
         unique: bool,
     ) -> Limit:
-        """Sweep from `start` with mean `reward` [P, L], to within `tolerance` × (|value| + `scale`).
+        """Sweep from `start`, with mean `reward` [P, L], until the values stand still.
 
-        Slow convergence is sped up by jumps, which are safe only if the fixed point is `unique`.
+        That is when none moves by `tolerance` × max(|value|, `scale`). Slow convergence is sped up
+        by jumps, which are safe only if the fixed point is `unique`.
         """
         _put(self.shares.tensor[:, :, 0], self.batch.first_link, reward)
         values = np.broadcast_to(start, reward.shape).T.astype(
@@ -101,7 +102,7 @@ class Sweeper:
                 before, values = values, self._sweep(count, awake)
                 sweeps += count
                 change = np.subtract(values, before, out=before)
-                moving[awake] = ~(abs(change) <= tolerance * (abs(values) + scale))[awake]
+                moving[awake] = ~(abs(change) <= tolerance * np.maximum(abs(values), scale))[awake]
                 moving |= np.isinf(values)
                 awake &= moving.any(1) & np.isfinite(change).all(1)
                 if not awake.any() or sweeps >= max_sweeps:
@@ -120,7 +121,7 @@ class Sweeper:
     def _jump(
         self, values: np.ndarray, changes: np.ndarray, block: int, awake: np.ndarray
     ) -> np.ndarray:
-        """Go where the recent `changes` [blocks, L, P] are heading, for the learners whom that helps."""
+        """Go where the `changes` [blocks, L, P] are heading, for the learners whom that helps."""
         leap = values.copy()
         for lane in np.flatnonzero(awake):
             leap[lane] += _remainder(changes[:, lane])
