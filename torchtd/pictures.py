@@ -71,7 +71,7 @@ def _grid(grid: Grid, values: np.ndarray, actions: np.ndarray | None) -> Image.I
     draw, small, large = ImageDraw.Draw(image), _font(11), _font(max(8, size // 2))
     for row, column in np.ndindex(letters.shape) if size >= 16 else ():
         x, y, ink = (column + 0.5) * size, (row + 0.5) * size, _ink(colours[row, column])
-        letter = letters[row, column].decode()
+        letter = grid.cells[row][column]
         if letter in "GHC":
             draw.text((x, y), letter, ink, large, "mm")
         if letter == "S":
@@ -132,7 +132,7 @@ def _bars(values: np.ndarray) -> Image.Image:
     def level(value: float) -> float:
         return top + height * float(np.interp(value, (low, high), (1, 0)))
 
-    for tick in np.linspace(low, high, 5):
+    for tick in {0.0, *(end for end in (low, high) if abs(end) > (high - low) / 16)}:
         draw.line((left, level(tick), image.width, level(tick)), (220, 220, 220))
         draw.text((left - 6, level(tick)), f"{tick:.3g}", "black", font, "rm")
     for state, value in enumerate(values):

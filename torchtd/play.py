@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ def play(
     if gif is not None and "rgb_array" not in modes:
         raise UsageError(f"{run.settings.env} draws no pictures. Leave out gif to see it as text.")
     mode = "rgb_array" if gif is not None else "ansi" if "ansi" in modes else None
-    with make_env(mode) as stage:
+    with closing(make_env(mode)) as stage:
         moments = _act(run, stage, learner, seed, episodes, max_steps)
         return _print(stage, moments) if gif is None else _film(stage, moments, Path(gif))
 
@@ -148,7 +149,8 @@ def _print(env: gymnasium.Env, moments: Iterator[Moment]) -> list[Moment]:
 
 
 def _film(env: gymnasium.Env, moments: Iterator[Moment], path: Path) -> list[Moment]:
-    ends, frames, milliseconds = [], [], []
+    frames: list[Image.Image] = []
+    ends, milliseconds = [], []
     for now in moments:
         if len(frames) == MOST_FRAMES:
             notice(f"The GIF stops at {MOST_FRAMES:,} frames, in episode {now.episode}.")

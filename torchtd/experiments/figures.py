@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
 from torchtd.experiments.comparison import Comparison, Sensitivity
 from torchtd.experiments.statistics import Estimate
@@ -51,10 +52,10 @@ def spent(run: Run, tag: str, unit: str) -> np.ndarray:
 
 
 def learning_curves(task: Task, shown: list[Entry], tag: str, title: str) -> Figure | None:
-    """One metric by steps and by episodes; None if no run has a value of it."""
+    """One metric by steps and by episodes; None if no run has two values of it."""
     curves = {e: e.run.mean_curves[tag] for e in shown if tag in e.run.mean_curves}
     means = {entry: _plottable(curve.mean) for entry, curve in curves.items()}
-    if not any(np.isfinite(mean).any() for mean in means.values()):
+    if not any(np.isfinite(mean).sum() > 1 for mean in means.values()):
         return None
     figure = Figure((_WIDTH, 2.6 + 0.1 * len(curves)))
     panels, keys = figure.subplots(1, 2, sharey=True), {}
@@ -77,6 +78,7 @@ def learning_curves(task: Task, shown: list[Entry], tag: str, title: str) -> Fig
         averaged = any(entry.run.description.unit != unit for entry in curves)
         panel.set_xlabel(f"{unit}{' (mean over learners)' if averaged else ''}")
         panel.set_xlim(left=0)
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         if is_return:
             keys |= _exact_lines(task, panel.axhline)
     panels[0].set_ylabel(title)
@@ -93,7 +95,8 @@ def spread(task: Task, shown: list[Entry]) -> Figure:
     figure = Figure((_WIDTH, 0.9 + 0.32 * len(shown)))
     panels = figure.subplots(1, len(task.scores), sharey=True, squeeze=False)[0]
     for panel, score in zip(panels, task.scores, strict=True):
-        reach = []
+        reach: list[float] = []
+        panel.locator_params("x", nbins=5)
         for row, entry in enumerate(shown):
             values = _plottable(entry.sample(score).values)
             if len(finite := values[np.isfinite(values)]):
@@ -137,12 +140,12 @@ def sensitivity(task: Task, comparison: Comparison) -> Figure | None:
             panel.set_xticks([], minor=True)
         if score.sign > 0:
             keys |= _exact_lines(task, panel.axhline)
-        elif _spans_decades(np.concatenate([each.get_ydata() for each in panel.lines])):
-            panel.set_yscale("log")
         panel.set(xlabel=group[0].setting, ylabel=score.title if index % 3 == 1 else None)
     for at_edge in sorted({line.at_edge for line in lines}):
-        name = "best, at the edge of its range" if at_edge else "best"
+        name = "best, at an edge" if at_edge else "best"
         keys[name] = Line2D([], [], **_star("0.25", at_edge))
+    if any(entry.diverged for line in lines for entry in line.entries):
+        keys["diverged"] = Line2D([], [], color="0.25", marker="x", linestyle="", markersize=6)
     _legend(figure, keys)
     return figure
 
@@ -151,20 +154,28 @@ def _draw_sensitivity(panel: Axes, line: Sensitivity, score: Score, look: dict) 
     x = [entry.settings[line.setting] for entry in line.entries]
     x = x if line.numeric else [_plain(brief(value)) for value in x]
     estimates = [entry.sample(score).estimate() for entry in line.entries]
-    mean, low, high = _ends(estimates)
+    diverged = np.array([entry.diverged for entry in line.entries])
+    mean, low, high = np.where(diverged, np.nan, _ends(estimates))
     full = np.array([each.n >= ENOUGH * (each.n + each.missing) for each in estimates])
     colour, best = look["color"], line.entries.index(line.best)
     if not full.all():
         panel.plot(x, mean, ":o", color=colour, linewidth=0.9, markerfacecolor="white")
     drawn = panel.plot(x, np.where(full, mean, np.nan), marker="o", **look)[0]
     panel.vlines(x, low, high, color=colour, linewidth=0.9)
+    crosses, at_top = np.array(x)[diverged], panel.get_xaxis_transform()
+    panel.plot(crosses, np.full(len(crosses), 0.96), "x", color=colour, ms=6, transform=at_top)
     panel.plot([x[best]], [mean[best]], **_star(colour, line.at_edge))
     return drawn
 
 
 def differences(comparison: Comparison) -> Figure | None:
-    contrasts = [each for each in comparison.contrasts if np.isfinite(each.estimate.mean)]
-    if not 0 < len(contrasts) <= 20:
+    """None where there are too many to read. One with a diverged run would dwarf the rest."""
+    contrasts = [
+        each
+        for each in comparison.contrasts
+        if np.isfinite(each.estimate.mean) and not (each.first.diverged or each.second.diverged)
+    ]
+    if not 0 < len(contrasts) <= 12:
         return None
     figure = Figure((_WIDTH, 0.7 + 0.4 * len(contrasts)))
     panel, rows = figure.subplots(), range(len(contrasts))
@@ -211,7 +222,9 @@ def _exact_lines(task: Task, draw: Any) -> dict[str, Line2D]:
         return {}
     lines = [draw(value, **_EXACT) for value in returns]
     name = "the policy's exact return" if task.predicts else "exact optimum"
-    return {f"{name} ({', '.join(f'{value:.4g}' for value in returns)})": lines[0]}
+    return {
+        f"{name} ({', '.join(f'{value:.4g}' for value in returns).replace('-', '−')})": lines[0]
+    }
 
 
 def _look(index: int) -> dict[str, Any]:

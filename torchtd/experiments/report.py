@@ -85,8 +85,11 @@ def _section(task: Task) -> Section:
     comparisons = [compare(task, score) for score in task.scores]
     shown = task.entries
     if len(shown) > len(figures.COLOURS):
-        finalists = [each.entry for first in comparisons[:1] for each in first.finalists]
-        shown = finalists or shown[: len(figures.COLOURS)]
+        finalists = comparisons[0].finalists if comparisons else []
+        shown = [each.entry for each in finalists] or shown[: len(figures.COLOURS)]
+        if len(finalists) == 1:  # one line would show little, so add its neighbours if they fit
+            lines = (line.entries for line in finalists[0].sensitivities)
+            shown = next((line for line in lines if len(line) <= len(figures.COLOURS)), shown)
     return Section(task, comparisons, shown)
 
 
@@ -104,8 +107,9 @@ def _figures(section: Section) -> Iterator[tuple[str, Figure | None]]:
 def _images(section: Section) -> Iterator[tuple[str, bytes]]:
     prefix = f"task{section.task.number}"
     for name, figure in _figures(section):
-        for kind in ("png", "pdf") if figure else ():
-            assert figure
+        if figure is None:
+            continue
+        for kind in ("png", "pdf"):
             figure.savefig(file := io.BytesIO(), format=kind)
             figure.set_layout_engine("none")  # laying it out is half the cost, and once will do
             yield f"{prefix}-{name}.{kind}", file.getvalue()
@@ -120,7 +124,6 @@ def _page(sections: list[Section], files: dict[str, bytes]) -> str:
         loader=jinja2.PackageLoader("torchtd.experiments", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(

@@ -50,6 +50,10 @@ class Entry:
         return Sample(values, learners, run.settings.seed, score.lacking is not None)
 
     @property
+    def diverged(self) -> bool:
+        return bool(self.run.results["diverged"].any())
+
+    @property
     def budget(self) -> str:
         about, reached = self.run.description, self.run.execution.reached
         return f"{reached:,}{'' if self.run.finished else f' of {about.budget:,}'} {about.unit}"
@@ -87,7 +91,7 @@ class Task:
     def exact_returns(self) -> list[float]:
         """The optimal policy's at each discount in use, or the evaluated policy's."""
         returns = np.concatenate([e.run.scores["exact_return"].unique() for e in self.entries])
-        return np.unique(returns[np.isfinite(returns)].round(9)).tolist()
+        return np.unique(returns[np.isfinite(returns)].round(9) + 0.0).tolist()  # never -0
 
 
 def tasks_of(runs: list[Run]) -> list[Task]:
