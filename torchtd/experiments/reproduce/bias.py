@@ -63,7 +63,7 @@ def noisy_grid(**job: Any) -> pd.DataFrame:
         reward = 6 * finished.diff(prepend=torch.zeros_like(finished[:, :1])) / int(steps[0]) - 1
         parts += [
             means(REWARD, reward, **cell, step=steps),
-            means(LATE_REWARD, reward[:, steps > 9000].mean(1), **cell),
+            means(LATE_REWARD, reward[:, torch.from_numpy(steps > 9000)].mean(1), **cell),
             means(ESTIMATE, bias.values + truth, **cell, step=bias.points),
         ]
     return pd.concat(parts)

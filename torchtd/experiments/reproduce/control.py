@@ -41,8 +41,8 @@ def plot_windy_gridworld(table: pd.DataFrame, figure: Figure) -> None:
     left, right = figure.subplots(1, 2)
     line(left, select(table, FINISHED), "step")
     left.set(title="While exploring", xlabel="steps", ylabel=FINISHED)
-    line(right, select(table, LOOPS), "step", color="C1", label="loops for ever")
-    line(right, select(table, OPTIMAL), "step", color="C2", label="takes a shortest path")
+    line(right, select(table, LOOPS), "step", label="loops")
+    line(right, select(table, OPTIMAL), "step", label="takes a shortest path")
     right.set(title="The frozen greedy policy", xlabel="steps", ylabel="share of the learners")
     right.legend()
 
@@ -122,6 +122,7 @@ def plot_taxi(table: pd.DataFrame, figure: Figure) -> None:
     line_per_algorithm(right, constant, "episode", linestyle="--", label="Sarsa, constant ε")
     level(right, select(table, "optimal return")["mean"].item(), "optimum")
     right.set(title="The greedy policy", xlabel="episodes", ylabel="exact return", ylim=(0, 8.5))
+    right.locator_params("x", nbins=5)
     right.legend(loc="lower right")
 
 
@@ -166,6 +167,7 @@ TAXI = Experiment(
     taxi,
     plot_taxi,
     [
+        # The reference is 7.92 to 7.93, and has no figure for the leaderboard's score.
         *(
             row
             for algo in (*ONE_STEP, "double_q")

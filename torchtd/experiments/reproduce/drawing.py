@@ -5,6 +5,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
+from torchtd.experiments.figures import COLOURS
+
 ALGORITHMS = {
     "td0": "TD(0)",
     "mc": "Monte Carlo",
@@ -16,6 +18,9 @@ ALGORITHMS = {
     "expected_sarsa": "Expected Sarsa",
     "double_q": "Double Q",
 }
+# An algorithm has the same colour in every figure.
+COLOUR = dict(zip(("sarsa", "q_learning", "expected_sarsa", "double_q"), COLOURS, strict=False))
+COLOUR |= {"td0": COLOURS[0], "mc": COLOURS[1]}
 ALPHA = "step size α"
 
 
@@ -25,11 +30,8 @@ def line(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
 
 
 def line_per_algorithm(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
-    """An algorithm has the same colour in every figure."""
-    colours = {"td0": "C0", "mc": "C1"}
-    colours |= {"sarsa": "C0", "q_learning": "C1", "expected_sarsa": "C2", "double_q": "C3"}
     for algo, own in rows.groupby("algo", sort=False):
-        line(axes, own, x, **{"label": ALGORITHMS[algo], "color": colours[algo]} | style)
+        line(axes, own, x, **{"label": ALGORITHMS[algo], "color": COLOUR[algo]} | style)
 
 
 def level(axes: Axes, value: float, label: str) -> None:

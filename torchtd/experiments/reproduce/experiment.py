@@ -41,5 +41,5 @@ def means(quantity: str, values: torch.Tensor, **labels: Any) -> pd.DataFrame:
 
 
 def select(table: pd.DataFrame, quantity: str, **labels: Any) -> pd.DataFrame:
-    wanted = pd.Series({"quantity": quantity, **labels})
-    return table[(table[wanted.index] == wanted).all(axis="columns")]
+    matches = [table[name] == value for name, value in {"quantity": quantity, **labels}.items()]
+    return table[np.all(matches, axis=0)]

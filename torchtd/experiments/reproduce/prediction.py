@@ -8,9 +8,16 @@ import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from tqdm import trange
 
 import torchtd
-from torchtd.experiments.reproduce.drawing import ALGORITHMS, ALPHA, line, line_per_algorithm
+from torchtd.experiments.reproduce.drawing import (
+    ALGORITHMS,
+    ALPHA,
+    COLOUR,
+    line,
+    line_per_algorithm,
+)
 from torchtd.experiments.reproduce.experiment import Expected, Experiment, means, select
 
 WALK, WALK_EPISODES, WALK_INIT = "torchtd/RandomWalk-v0", 100, 0.5
@@ -46,34 +53,34 @@ def plot_random_walk(table: pd.DataFrame, figure: Figure) -> None:
     line(left, select(table, "true value"), "state", color="black", ls=":", label="true values")
     left.set(title="One TD(0) learner, α = 0.1", xlabel="state", ylabel="estimated value")
     left.set_xticks(range(5), "ABCDE")
-    for algo, colour in (("td0", "C0"), ("mc", "C1")):
+    for algo in ("td0", "mc"):
         by_alpha = select(table, RMS, algo=algo).groupby("alpha")
         for (alpha, rows), dashes in zip(by_alpha, ("-", "--", "-.", ":"), strict=False):
             label = f"{ALGORITHMS[algo]}, α = {alpha}"
-            line(right, rows, "episode", color=colour, linestyle=dashes, label=label)
-    right.set(title="All learners", xlabel="episodes", ylabel=RMS, ylim=(0, 0.27))
+            line(right, rows, "episode", color=COLOUR[algo], linestyle=dashes, label=label)
+    right.set(title="All learners", xlabel="episodes", ylabel=RMS, ylim=(0, 0.25))
     left.legend()
-    right.legend(ncols=2)
+    right.legend(fontsize="small")
 
 
 def batch_updating(n_envs: int, progress: bool, **job: Any) -> pd.DataFrame:
     """Each learner's states get labels of their own, so that one fit serves all the learners."""
     log = torchtd.collect(WALK, episodes=n_envs * WALK_EPISODES, **job)
     log["age"], log["learner"] = divmod(log["episode"], n_envs)
-    every_state = pd.MultiIndex.from_product([range(n_envs), range(5)])
-    label, truth = ["learner", "state"], _true_values()
+    log["label"] = 5 * log["learner"] + log["state"]
+    truth = _true_values()
 
     def error(algo: str, episodes: int) -> torch.Tensor:
         """[n_envs]. A state not yet visited keeps its first estimate."""
-        seen = log.loc[log["age"] < episodes, ["episode", *label, "reward", "terminated"]]
-        fitted = torchtd.fit(seen, algo, gamma=1, state=label, n_envs=1, **job).values
-        v = fitted.set_index(label)["value"].reindex(every_state, fill_value=WALK_INIT)
+        seen = log.loc[log["age"] < episodes, ["episode", "label", "reward", "terminated"]]
+        fitted = torchtd.fit(seen, algo, gamma=1, state="label", n_envs=1, **job).values
+        v = fitted.set_index("state")["value"].reindex(range(5 * n_envs), fill_value=WALK_INIT)
         return (torch.tensor(v.to_numpy()).view(n_envs, 5) - truth).square().mean(1).sqrt()
 
     return pd.concat(
         means(RMS, error(algo, episodes), algo=algo, episode=episodes)
+        for episodes in trange(1, WALK_EPISODES + 1, disable=not progress, leave=False)
         for algo in ("td0", "mc")
-        for episodes in range(1, WALK_EPISODES + 1)
     )
 
 
@@ -145,7 +152,7 @@ RANDOM_WALK = Experiment(
 )
 BATCH_UPDATING = Experiment(
     "Batch updating on the random walk (Figure 6.2)",
-    100,
+    500,
     batch_updating,
     plot_batch_updating,
     [Expected(0.037, RMS, algo="td0", episode=100), Expected(0.057, RMS, algo="mc", episode=100)],

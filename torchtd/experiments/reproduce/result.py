@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
+from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from PIL import Image
 
 from torchtd.errors import UsageError
+from torchtd.experiments.figures import COLOURS, style
 from torchtd.experiments.reproduce.experiment import Experiment, select
 from torchtd.files import write_atomically
 
@@ -30,20 +34,27 @@ class Reproduction:
         )
 
     def figure(self) -> Figure:
-        figure = Figure(figsize=(9, 4), layout="constrained")
-        self.experiment.plot(self.table, figure)
-        figure.suptitle(self.experiment.title)
+        with style(), rc_context({"axes.prop_cycle": cycler(color=COLOURS)}):
+            figure = Figure(figsize=(7.5, 3.4))
+            self.experiment.plot(self.table, figure)
+            figure.suptitle(self.experiment.title)
         return figure
 
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write NAME.png and NAME.csv, never over earlier ones."""
-        folder, picture = Path(out).expanduser(), io.BytesIO()
-        self.figure().savefig(picture, dpi=110)
+        folder, drawn, picture = Path(out).expanduser(), io.BytesIO(), io.BytesIO()
+        with style():
+            self.figure().savefig(drawn, dpi=130)
+        # A line chart needs no more than 256 colours, and is much smaller with a palette.
+        Image.open(drawn).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
+            picture, "png"
+        )
         numbers = self.table.join(self.comparison["expected"]).to_csv(
             index=False, float_format="%.8g"
         )
         check_folder(folder, [self.name])
         try:
+            folder.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / f"{self.name}.csv", numbers.encode())
             write_atomically(folder / f"{self.name}.png", picture.getvalue())
         except OSError as error:
@@ -55,9 +66,9 @@ def check_folder(folder: Path, names: Iterable[str]) -> None:
     for file in (f"{name}.{kind}" for name in names for kind in ("csv", "png")):
         if os.path.lexists(folder / file):
             raise UsageError(f"{folder} already holds {file}. Choose another folder for out.")
+    nearest = next(filter(os.path.lexists, (folder, *folder.absolute().parents)))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise _unwritable(folder, error) from error
 
