@@ -1,10 +1,16 @@
 """Small problems and comparisons that several test files share."""
 
+import itertools
+import signal
+from contextlib import contextmanager
+
 import numpy as np
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchtd
 from torchtd.algorithms.catalog import ALGORITHMS
+from torchtd.training.batch import Batch
 
 
 def random_mdp(seed=0, states=7, actions=3, outcomes=3, time_limit=11, noisy=False):
@@ -51,3 +57,26 @@ def assert_same_learning(run, other, rows=slice(None)):
         assert same_bits(run.results[name], other.results[name][rows]), name
     assert run.q.abs().sum() > 0
     torch.testing.assert_close(run.greedy_return, other.greedy_return[rows], equal_nan=True)
+
+
+@contextmanager
+def stop_after(monkeypatch, launches, number=signal.SIGINT):
+    """Send this process a signal in the middle of that launch."""
+    launch, count = Batch.launch, itertools.count(1)
+
+    def signalling(batch):
+        if next(count) == launches:
+            signal.raise_signal(number)
+        launch(batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batch, "launch", signalling)
+        yield
+
+
+def scalars(folder):
+    """As TensorBoard reads them: {tag: [(step, value), ...]}."""
+    events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }

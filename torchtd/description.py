@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtd.curves import COLUMNS, CURVE_POINTS, EVALUATED, Curve, marks
+from torchtd.curves import COLUMNS, EVALUATED, Curve, marks
 from torchtd.envs.mdp import MDP
 from torchtd.envs.spaces import Codec, to_numpy
 from torchtd.settings import Settings
@@ -42,7 +42,7 @@ class Description:
         """The curves between two points of the budget, from the logs [n_envs, points, columns]."""
         curves: dict[str, Curve] = {}
         for log, count, tags in (
-            (written, CURVE_POINTS, COLUMNS),
+            (written, self.settings.curve_points or 1, COLUMNS),
             (evaluations, self.settings.evaluations or 1, EVALUATED),
         ):
             points = marks(self.budget, count)[: log.shape[1]]

@@ -14,7 +14,7 @@ from torchtd.training.driver import Driver
 from torchtd.training.learners import Learners
 from torchtd.training.plan import make_plan, problem_of
 
-_ONLY_FOR_RUNS = ("keep", "snapshots", "evaluations", "checkpoint_seconds")
+_ONLY_FOR_RUNS = ("keep", "snapshots", "evaluations", "curve_points", "checkpoint_seconds")
 
 
 class Learner:

@@ -93,6 +93,11 @@ class Settings:
     evaluations: int | None = _setting(
         None, "number", "how many times to score the tables (default: as often as is cheap)"
     )
+    curve_points: int | None = _setting(
+        None,
+        "number",
+        "how many points each curve has (default: 200, if curves are kept or logged)",
+    )
     checkpoint_seconds: float = _setting(60.0, "number", "time between checkpoints")
 
 

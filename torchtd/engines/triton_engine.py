@@ -41,8 +41,8 @@ def _learners_per_warp(program: Program, n_envs: int, device: torch.device) -> i
         return 1
     if device.type != "cuda":
         return WARP
-    warps = 4 * torch.cuda.get_device_properties(device).multi_processor_count
-    return min(WARP, triton.next_power_of_2(math.ceil(n_envs / warps)))
+    warps = 8 * torch.cuda.get_device_properties(device).multi_processor_count
+    return min(WARP, max(2, triton.next_power_of_2(math.ceil(n_envs / warps))))
 
 
 @functools.cache

@@ -19,6 +19,7 @@ class Progress:
         self.pieces, self.folder, self.rank = pieces, folder, rank
         self.done: dict[int, Run] = {}
         self.under_way: list[tuple[list[int], dict[str, torch.Tensor]]] = []
+        self.current: tuple[list[int], Batch] | None = None
         if folder:
             for path in folder.path.glob(_DONE.format("*")):
                 self.unpack(*folder.read_tensors(path.name))
@@ -35,21 +36,22 @@ class Progress:
         begun = set(self.done).union(*(numbers for numbers, _ in self.under_way))
         return [number for number in range(len(self.pieces)) if number not in begun]
 
-    def save(self, numbers: list[int], batch: Batch | None) -> None:
-        """Write what has finished since the last time, and the wave `numbers` as it stands."""
+    def save(self) -> None:
+        """Write what has finished since the last time, and the current wave as it stands."""
         if not self.folder:
             return
         if fresh := sorted(self.done.keys() - self._saved):
             self.folder.write_tensors(_DONE.format(uuid.uuid4().hex), *self.pack(fresh))
             self._saved.update(fresh)
-        if batch:
+        if self.current:
+            numbers, batch = self.current
             self.folder.write_tensors(_UNDER_WAY.format(self.rank), batch.state(), numbers)
 
     def clear(self) -> None:
-        for pattern in (_DONE, _UNDER_WAY) if self.folder else ():
-            assert self.folder
-            for path in self.folder.path.glob(pattern.format("*")):
-                path.unlink()
+        if self.folder:
+            for pattern in (_DONE, _UNDER_WAY):
+                for path in self.folder.path.glob(pattern.format("*")):
+                    path.unlink()
 
     def pack(self, numbers: list[int]) -> tuple[dict[str, torch.Tensor], dict[str, dict]]:
         runs = {str(number): self.done[number] for number in numbers}

@@ -4,11 +4,11 @@ import itertools
 import os
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
+from torchtd.curves import CURVE_POINTS
 from torchtd.description import Description, as_json
 from torchtd.errors import UsageError, notice
 from torchtd.experiments import grid, waves
@@ -53,8 +53,11 @@ def sweep(
             return load(folder.path)
     else:
         axes, plans = _plans(given, shards, logged=out is not None)
+    keep = plans[0].settings.keep
+    require_memory(_kept_bytes(plans, keep), _CPU, f"Keeping {keep} of every learner")
     pieces = [waves.cut(plan) for plan in plans]
-    _require_memory(plans, pieces)
+    for first, *_ in pieces:
+        first.require_memory(first.bytes_per_learner)
 
     with ExitStack() as stack:
         if shards.rank == 0:
@@ -69,10 +72,13 @@ def sweep(
             folder = folder if SETTINGS in folder and folder.read_settings() else None
         state = Progress(list(itertools.chain(*pieces)), folder, shards.rank)
         shards.wait_for_all()
-        stopped_by = _train(state, shards, progress and shards.rank == 0)
+        try:
+            _train(state, shards, progress and shards.rank == 0)
+        except Interrupted as interrupt:
+            state.save()
+            interrupt.run = Study(axes, _finished_cells(plans, pieces, state))
+            raise
         study = Study(axes, _finished_cells(plans, pieces, state) if shards.rank == 0 else [])
-        if stopped_by:
-            raise Interrupted(stopped_by, study)
         if folder and shards.rank == 0:
             study.write(folder)
             state.clear()
@@ -81,7 +87,8 @@ def sweep(
 
 
 def _plans(given: dict[str, Any], shards: Shards, logged: bool) -> tuple[dict, list[Plan]]:
-    axes, fixed = grid.split_axes(given)
+    # Waves bound the memory, so even curves that are not kept are recorded, for their means.
+    axes, fixed = grid.split_axes({"curve_points": CURVE_POINTS} | given)
     cells = [settings_from(cell) for cell in grid.cells(axes, fixed)]
     problem = problem_of(cells[0])
     plans = [make_plan(cell, problem, logged=logged) for cell in cells]
@@ -101,13 +108,6 @@ def _kept_bytes(plans: list[Plan], keep: list[str]) -> int:
         plan.n_envs * (sum(plan.bytes_per_learner[part] for part in keep) + _ALWAYS_KEPT_BYTES)
         for plan in plans
     )
-
-
-def _require_memory(plans: list[Plan], pieces: list[list[Plan]]) -> None:
-    keep = plans[0].settings.keep
-    require_memory(_kept_bytes(plans, keep), _CPU, f"Keeping {keep} of every learner")
-    for first, *_ in pieces:
-        first.require_memory(first.bytes_per_learner)
 
 
 def _write_settings(folder: Folder, axes: dict[str, list], plans: list[Plan]) -> None:
@@ -137,8 +137,8 @@ def _resumed_plans(folder: Folder, given: dict[str, Any]) -> tuple[dict, list[Pl
     return record["axes"], list(itertools.starmap(resumed_plan, zip(saved, repeated, strict=True)))
 
 
-def _train(state: Progress, shards: Shards, progress: bool) -> int:
-    """Finish this shard's pieces and bring them to rank 0, or return the signal that came."""
+def _train(state: Progress, shards: Shards, progress: bool) -> None:
+    """Finish this shard's pieces and bring them to rank 0."""
     pieces = state.pieces
     resumed = state.under_way[shards.rank :: shards.count]
     fresh = {number: pieces[number] for number in state.waiting()[shards.rank :: shards.count]}
@@ -153,19 +153,15 @@ def _train(state: Progress, shards: Shards, progress: bool) -> int:
             batch = Batch(plans)
             if saved:
                 batch.restore(saved)
-            session.drive(batch, partial(state.save, numbers, batch))
-            if session.stopped_by:
-                return session.stopped_by
+            state.current = numbers, batch
+            session.drive(batch, state.save)
             state.done |= zip(numbers, waves.split(batch, plans, scored), strict=True)
+            state.current = None
             del batch  # before the next one is made
-    if session.stopped_by:
-        state.save([], None)
-    elif shards.rank:
-        shards.hand_in(*state.pack(mine))
-    else:
-        for rank in range(1, shards.count):
+        if shards.rank:
+            shards.hand_in(*state.pack(mine))
+        for rank in range(1, 1 if shards.rank else shards.count):
             state.unpack(*shards.collect(rank))
-    return session.stopped_by
 
 
 def _finished_cells(plans: list[Plan], pieces: list[list[Plan]], state: Progress) -> list:

@@ -55,7 +55,7 @@ class Table:
         whole_row = Node("load", (row.node,), self.dtype, self.width, self)
         if not column or (self.width <= _SHORT_ROW and tape.recall(whole_row)):
             found = Value(tape.compute(whole_row))
-            return found[index[1]] if isinstance(index, tuple) else found
+            return found[column[0].below(self.width)] if column else found
         return Value(tape.compute(Node("load", (row.node, column[0].node), self.dtype, 1, self)))
 
     def __setitem__(self, index: Index, value: Operand) -> None:

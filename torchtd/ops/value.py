@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -89,8 +90,8 @@ class Value:
     def __getitem__(self, column: Value | int) -> Value:
         """One entry of a row."""
         if isinstance(column, Value):
-            if self.width > 1 and column.bound not in (None, self.width):
-                raise TypeError("a row is indexed by an action, not by a state")
+            if column.bound != self.width:
+                raise TypeError("a row's index must be t.action, t.next_action or from argmax")
             return self if self.width == 1 else _apply("pick", (self, column), self.dtype)
         column = range(self.width)[column]
         return self if self.width == 1 else _apply("column", (self,), self.dtype, 1, column)
@@ -117,7 +118,7 @@ def constant(number: float | Sequence[float], dtype: torch.dtype) -> Value:
     """A number, or a row of numbers, that all learners share."""
     row = number if isinstance(number, Sequence) else [number]
     if dtype.is_floating_point:
-        exact = torch.tensor(row, dtype=dtype).tolist()
+        exact = array("f" if dtype == torch.float32 else "d", row).tolist()
     elif dtype == torch.bool:
         exact = [bool(entry) for entry in row]
     else:

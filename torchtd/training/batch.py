@@ -1,17 +1,17 @@
-"""The one training loop, and all that it must save to go on later."""
+"""Learners, their envs and their logs: all that training moves on, and must save to resume."""
 
 import math
 import time
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
 
-from torchtd.curves import CURVE_POINTS, EVALUATED, marks
+from torchtd.curves import EVALUATED, marks
 from torchtd.envs.rollouts import greedy_rollouts
 from torchtd.evaluation import Judge
 from torchtd.run import Execution, Run
+from torchtd.training.checks import MOST
 from torchtd.training.learners import Learners
 from torchtd.training.modelled import ModelledEnvs
 from torchtd.training.outside import OutsideEnvs
@@ -32,7 +32,7 @@ class Batch:
         self.memory = memory = learners.memory
         per_episode = plan.budget if plan.bytes_per_learner["returns"] else 0
         self.scorebook = Scorebook(
-            memory, learners.clock, marks(plan.budget, CURVE_POINTS), per_episode
+            memory, learners.clock, marks(plan.budget, settings.curve_points or 1), per_episode
         )
         self.judge = judge_for(plan, learners.tuning.gamma, learners.keys)
         # The last evaluation is left to the run, which does it when it is first asked.
@@ -45,6 +45,8 @@ class Batch:
             at: memory.table(f"snapshot{at}", *plan.shape, plan.real) for at in settings.snapshots
         }
         self.stops_done, self.seconds, self.evaluation_seconds = 0, 0.0, math.inf
+        fused = problem.mdp and plan.engine != "torch"
+        self._launch_steps = max(1, _FIRST_LAUNCH_STEPS // memory.n_envs) if fused else 1
         self.envs: ModelledEnvs | OutsideEnvs
         if problem.mdp:
             self.envs = ModelledEnvs(learners, self.scorebook)
@@ -66,41 +68,35 @@ class Batch:
     def total_steps(self) -> int:
         return int(self._steps().sum())
 
-    def launches(self) -> Iterator[None]:
-        """Train, and pause about ten times a second. The batch can be saved at any pause."""
-        fused = self.plan.problem.mdp and self.plan.engine != "torch"
-        steps = max(1, _FIRST_LAUNCH_STEPS // self.memory.n_envs) if fused else 1
-        while not self.finished:
-            stop = self.stops[self.stops_done]
-            unfinished = int((self.learners.positions() < stop).sum())
-            if unfinished:
-                steps = self._launch(stop, steps, unfinished)
-            else:
-                self._look_at_tables(stop)
-                self.stops_done += 1
-            yield
+    @property
+    def at_stop(self) -> bool:
+        """Whether every learner has come to the next point at which the tables are looked at."""
+        return bool(self.learners.positions().min() >= self.stops[self.stops_done])
 
-    def _launch(self, stop: int, steps: int, unfinished: int) -> int:
-        """Take up to `steps` steps, and return how many the next launch should take."""
-        before, began = self._steps().copy(), time.perf_counter()
+    def launch(self) -> None:
+        """Train for about a tenth of a second, or up to the next stop."""
+        stop, usual = self.stops[self.stops_done], self._launch_steps
         # Where few learners are left, each can go further in the same time.
-        self.envs.advance(stop, min(steps * self.memory.n_envs // unfinished, 8 * steps, 2**31 - 1))
-        taken = self._steps() - before
+        crowding = (self.learners.positions() < stop).mean()
+        before, began = self._steps().copy(), time.perf_counter()
+        self.envs.advance(stop, min(int(usual / max(crowding, 1 / 8)), MOST))
+        taken = (self._steps() - before).mean()
         seconds = time.perf_counter() - began
         self.seconds += seconds
-        return max(1, int(taken.mean() * min(_LAUNCH_SECONDS / seconds, 64)), steps // 8)
+        self._launch_steps = max(1, int(taken * min(_LAUNCH_SECONDS / seconds, 64)), usual // 8)
 
-    def _look_at_tables(self, stop: int) -> None:
-        if stop in self.snapshots or stop in self.evaluation_points:
-            q = self.envs.estimates_at(stop)
+    def look_at_tables(self) -> None:
+        """Take the snapshot or evaluation that is due. If interrupted, it can be done again."""
+        stop = self.stops[self.stops_done]
         if stop in self.snapshots:
-            self.snapshots[stop].tensor.copy_(q)
+            self.snapshots[stop].tensor.copy_(self.envs.estimates_at(stop))
         if stop in self.evaluation_points:
             began = time.perf_counter()
-            scores = self.judge.score(q)
+            scores = self.judge.score(self.envs.estimates_at(stop))
             self.evaluation_seconds = time.perf_counter() - began
             columns = torch.stack([scores[name] for name in EVALUATED.values()], 1)
             self.evaluations[:, self.evaluation_points.index(stop)] = columns
+        self.stops_done += 1
 
     def _steps(self) -> np.ndarray:
         return self.learners.clock.now["steps"].cpu().numpy()

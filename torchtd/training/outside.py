@@ -58,7 +58,8 @@ class OutsideEnvs:
             self.passed[which] += 1
 
     def estimates_at(self, stop: int) -> torch.Tensor:
-        return self.copies.pop(stop) if stop in self.copies else self.learners.estimates()
+        self.copies = {at: tables for at, tables in self.copies.items() if at >= stop}
+        return self.copies[stop] if stop in self.copies else self.learners.estimates()
 
     def close(self) -> None:
         self.bridge.close()

@@ -71,7 +71,7 @@ class Plan:
         """Memory by what `keep` can drop, and under "work" the rest."""
         table = self.shape[0] * self.shape[1] * self.real.itemsize
         counts = self.tuning.alpha.kind == "visits" or self.algorithm.credit.marks_states
-        points = len(COLUMNS) * min(self.budget, CURVE_POINTS)
+        points = len(COLUMNS) * (self.settings.curve_points or 0)
         per_episode = self.unit == "episodes" and "returns" in self.settings.keep
         return {
             "tables": table * (1 + len(self.settings.snapshots)),
@@ -132,6 +132,9 @@ def make_plan(
         policy = policy_table(given.policy, n_states, n_actions, legal)
     device, engine = _placement(given, problem, endless)
     budget = budget or checks.MOST
+    keep, points = kept(given.keep), given.curve_points
+    if points is None:
+        points = CURVE_POINTS if logged or "curves" in keep else 1
     settings = replace(
         given,
         n_envs=n_envs,
@@ -140,7 +143,8 @@ def make_plan(
         policy=given.policy if isinstance(given.policy, str | None) else policy,
         seed=checks.whole("seed", given.seed, 0, 2**64 - 1),
         first_learner=checks.whole("first_learner", given.first_learner, 0, 2**62),
-        keep=kept(given.keep),
+        keep=keep,
+        curve_points=min(checks.whole("curve_points", points, 1), budget),
         snapshots=sorted(
             {checks.whole("snapshots", at, 0, budget) for at in _many(given.snapshots)}
         ),
@@ -209,7 +213,9 @@ def _with_defaults(
     if given.epsilon is not None and given.temperature is not None:
         raise UsageError("Explore by epsilon or by temperature, not both.")
     fallbacks: dict[str, Any] = {
-        "epsilon": 0.1 if endless else "linear:0.1:0",
+        "epsilon": 0.1
+        if endless and given.steps is None and given.episodes is None
+        else "linear:0.1:0",
         "lam": 0.9,
         "n_step": 4,
         "trace": _TRACES[not algorithm.predicts],

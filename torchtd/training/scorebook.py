@@ -25,6 +25,7 @@ class Scorebook:
         self.my = memory.registers(
             episode_return=memory.real,
             largest_reward=memory.real,
+            largest_return=memory.real,
             largest_error=memory.real,
             truncations=torch.int32,
             total_return=torch.float64,
@@ -33,7 +34,7 @@ class Scorebook:
         )
         self.my["next_point"].fill_(int(points[0]))
         self.lately = memory.registers(
-            recent_return=torch.float64,
+            return_before=torch.float64,
             recent_error=torch.float64,
             recent_length=torch.float32,
             steps_before=torch.int64,
@@ -46,10 +47,11 @@ class Scorebook:
         error = abs(lesson.error)
         my.episode_return += step.reward
         my.largest_reward = maximum(my.largest_reward, abs(step.reward))
+        my.largest_return = maximum(my.largest_return, abs(my.episode_return))
         my.largest_error = maximum(my.largest_error, where(error == error, error, math.inf))
         lately.recent_error += error
         with when(ended):
-            lately.recent_return += my.episode_return
+            my.total_return += my.episode_return
             lately.recent_length += lesson.age
             my.truncations += ~step.terminated
             if self.returns and self.lengths:
@@ -63,7 +65,7 @@ class Scorebook:
         my, lately, now = self.my, self.lately, self.clock.now
         episodes = now.episodes - lately.episodes_before
         row = (
-            lately.recent_return / episodes,  # NaN where no episode has ended
+            (my.total_return - lately.return_before) / episodes,  # NaN if none has ended
             lately.recent_length / episodes,
             lately.recent_error / (now.steps - lately.steps_before),
             lesson.alpha,
@@ -73,8 +75,8 @@ class Scorebook:
         )
         for column, value in enumerate(row):
             self.curves[my.point, column] = value
-        my.total_return += lately.recent_return
-        lately.recent_return = lately.recent_error = lately.recent_length = 0
+        lately.return_before = my.total_return
+        lately.recent_error = lately.recent_length = 0
         lately.steps_before, lately.episodes_before = now.steps, now.episodes
         my.point += 1
         my.next_point = self.points[my.point]
@@ -84,14 +86,16 @@ class Scorebook:
         my, now = self.my, self.clock.now
         steps, episodes = now["steps"].cpu(), now["episodes"].cpu()
         reward = my["largest_reward"].cpu().double()
-        # No mixture of returns can be larger than this, so an error far beyond it is a blow-up.
-        horizon = torch.minimum(steps, 1 / (1 - torch.tensor(gamma)))
-        possible = torch.tensor(largest_init) + (reward + 1) * horizon
+        truncations = my["truncations"].cpu()
+        # Rewards cannot add up to more than either of these, so a far larger error is a blow-up.
+        by_steps = (reward + 1) * torch.minimum(steps, 1 / (1 - torch.tensor(gamma)))
+        by_episodes = (2 * my["largest_return"].cpu().double() + 1) * (truncations + 1)
+        possible = torch.tensor(largest_init) + torch.minimum(by_steps, by_episodes)
         return {
             "steps": steps,
             "episodes": episodes,
-            "truncations": my["truncations"].cpu(),
-            "online_return": (my["total_return"] + self.lately["recent_return"]).cpu() / episodes,
+            "truncations": truncations,
+            "online_return": my["total_return"].cpu() / episodes,
             "rewarded": reward > 0,
             "diverged": my["largest_error"].cpu() > 20 * possible,
         }

@@ -1,10 +1,10 @@
 """What surrounds the loop: signals, the progress bar, and when to checkpoint."""
 
-import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from types import FrameType
 from typing import Any, Self
 
@@ -16,29 +16,33 @@ from torchtd.training.batch import Batch
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training was stopped by a signal. `run` has what was learned, unless it was a sweep."""
+    """Training was stopped by a signal. `run` is the run so far, or a sweep's finished cells."""
 
-    def __init__(self, signal_number: int, run: Any = None) -> None:
+    def __init__(self, signal_number: int) -> None:
         super().__init__()
-        self.signal_number, self.run = signal_number, run
+        self.signal_number = signal_number
+        self.run: Any = None
 
 
 class Session:
-    """Within it, SIGINT and SIGTERM stop training at the next pause. A second one acts at once."""
+    """Within it, SIGINT and SIGTERM raise `Interrupted`, but never in the middle of a step.
+
+    A second signal acts as it would outside.
+    """
 
     def __init__(self, total: int, checkpoint_seconds: float, progress: bool) -> None:
         """`total` is the budget summed over all the learners."""
-        self.stopped_by = 0
         self._checkpoint_seconds = checkpoint_seconds
         self._next_checkpoint = time.monotonic() + checkpoint_seconds
         self._handlers: dict[int, Any] = {}
+        self._deferring, self._deferred = False, 0
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self._bar = tqdm(total=total, bar_format=shape, leave=False) if progress else None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._handlers[number] = signal.signal(number, self._note)
+                self._handlers[number] = signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,35 +50,51 @@ class Session:
         if self._bar is not None:
             self._bar.close()
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self.stopped_by = number
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._restore_handlers()
+        if not self._deferring:
+            raise Interrupted(number)
+        self._deferred = number
 
     def _restore_handlers(self) -> None:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """A signal waits for the end of this block."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+            if self._deferred:
+                raise Interrupted(self._deferred)
+
     def drive(
         self,
         batch: Batch,
         checkpoint: Callable[[], None] | None,
-        at_pause: Callable[[], None] = lambda: None,
+        after_launch: Callable[[], None] = lambda: None,
     ) -> None:
-        """Train `batch` until it finishes or a signal comes."""
+        """The training loop. The batch is whole, and can be saved, wherever this is stopped."""
         counted = 0
-        with contextlib.closing(batch.envs):
-            for _ in batch.launches():
-                if self._bar is not None and batch.seconds:
+        with closing(batch.envs):
+            while not batch.finished:
+                if batch.at_stop:
+                    batch.look_at_tables()
+                    continue
+                with self.undisturbed():
+                    batch.launch()
+                    after_launch()
+                if self._bar is not None:
                     spent = int(batch.learners.positions().sum(dtype=int))
                     speed = tqdm.format_sizeof(batch.total_steps / batch.seconds)
                     self._bar.set_postfix_str(f"{speed} steps/s", refresh=False)
                     self._bar.update(spent - counted)
                     counted = spent
-                if checkpoint and (self.stopped_by or time.monotonic() >= self._next_checkpoint):
+                if checkpoint and time.monotonic() >= self._next_checkpoint:
                     self._checkpoint(checkpoint)
-                if self.stopped_by:
-                    break
-                at_pause()
 
     def _checkpoint(self, save: Callable[[], None]) -> None:
         began = time.monotonic()

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torchtd.description import Description
@@ -102,29 +103,32 @@ def announce(plan: Plan, n_envs: int, progress: bool) -> None:
 def _finish(batch: Batch, folder: Folder | None, progress: bool) -> Run:
     plan = batch.plan
     log = _LiveLog(batch, folder) if folder else None
-    with Session(plan.n_envs * plan.budget, plan.settings.checkpoint_seconds, progress) as session:
-        if folder and log:
-            session.drive(
-                batch, lambda: folder.write_tensors(CHECKPOINT, batch.state()), log.update
-            )
-        else:
-            session.drive(batch, None)
-    run = batch.run()
-    if not batch.finished:
+    try:
+        with Session(plan.n_envs * plan.budget, plan.settings.checkpoint_seconds, progress) as now:
+            if folder and log:
+                now.drive(batch, partial(_checkpoint, batch, folder), log.update)
+            else:
+                now.drive(batch, None)
+            run = batch.run()
+            if plan.problem.vector_env is not None:
+                run.results |= run.scores  # now, because the env is the user's, who may close it
+            run = run.keeping(plan.settings.keep)
+            if folder and log:
+                log.finish(run)
+                run.write(folder)
+                folder.remove(CHECKPOINT)
+    except Interrupted as interrupt:
+        interrupt.run = batch.run()
         if folder:
-            run.write(folder, scored=batch.evaluation_seconds < _QUICK_SECONDS)
-        raise Interrupted(session.stopped_by, run)
-    if plan.problem.vector_env is not None:
-        run.scores  # noqa: B018  (now, because the env is the user's, who may close it)
-    run = run.keeping(plan.settings.keep)
-    if folder and log:
-        log.finish(run)
-        run.write(folder)
-        folder.remove(CHECKPOINT)
+            _checkpoint(batch, folder)
+            interrupt.run.write(folder, scored=batch.evaluation_seconds < _QUICK_SECONDS)
+        raise
     report_trouble([run])
-    if session.stopped_by:
-        raise Interrupted(session.stopped_by, run)
     return run
+
+
+def _checkpoint(batch: Batch, folder: Folder) -> None:
+    folder.write_tensors(CHECKPOINT, batch.state())
 
 
 def report_trouble(runs: list[Run]) -> None:
