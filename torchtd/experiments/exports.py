@@ -113,8 +113,9 @@ def _arrays(entries: list[Entry]) -> bytes:
         "run": [e.number for e in entries],
         "label": [e.label for e in entries],
     }
-    for name in ("algo", "env", "n_envs", "seed", "first_learner"):
+    for name in ("algo", "env", "n_envs", "first_learner"):
         arrays[name] = [entry.settings[name] for entry in entries]
+    arrays["seed"] = np.array([entry.settings["seed"] for entry in entries], np.uint64)
     for name in TUNABLE:
         values = [entry.settings[name] for entry in entries]
         numeric = all(isinstance(value, int | float | None) for value in values)

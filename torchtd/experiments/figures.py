@@ -57,7 +57,7 @@ def learning_curves(task: Task, shown: list[Entry], tag: str, title: str) -> Fig
     means = {entry: _plottable(curve.mean) for entry, curve in curves.items()}
     if not any(np.isfinite(mean).sum() > 1 for mean in means.values()):
         return None
-    figure = Figure((_WIDTH, 2.6 + 0.1 * len(curves)))
+    figure = Figure((_WIDTH, 2.6 + 0.005 * sum(len(entry.label) for entry in curves)))
     panels, keys = figure.subplots(1, 2, sharey=True), {}
     is_return = tag.endswith("return")
     for panel, unit in zip(panels, ("steps", "episodes"), strict=True):
