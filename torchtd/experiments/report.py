@@ -96,6 +96,8 @@ def _section(task: Task) -> Section:
 def _figures(section: Section) -> Iterator[tuple[str, Figure | None]]:
     task, comparisons, shown = section
     for name, (tag, title) in _CURVES.items():
+        if name == "online" and task.predicts and comparisons:
+            continue  # the policy is fixed, so its return says nothing of the learners
         yield f"{name}-curves", figures.learning_curves(task, shown, tag, title)
     if comparisons:
         yield "spread", figures.spread(task, shown)
