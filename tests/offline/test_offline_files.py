@@ -153,3 +153,12 @@ def test_the_command_saves_under_runs_and_the_library_nowhere(saved, tmp_path, m
     with pytest.raises(SystemExit) as stopped:
         main(["fit", "log.csv"])
     assert stopped.value.code == 2
+
+
+def test_binned_labels_are_saved_and_times_are_no_rewards(tmp_path):
+    log = pd.DataFrame({"episode": [1, 2], "state": pd.cut([1, 3], [0, 2, 4]), "terminated": 1})
+    assert fit(log.assign(reward=[5, 6]), out=tmp_path).value(pd.Interval(2, 4)) == 6
+    saved = duckdb.read_parquet(str(tmp_path / "values.parquet")).df()
+    assert saved.state.tolist() == ["(0, 2]", "(2, 4]"]
+    with pytest.raises(UsageError, match="'reward' holds Timedelta"):
+        fit(log.assign(reward=pd.Timedelta(seconds=1)))

@@ -66,7 +66,15 @@ def fit(
         check_folder(Path(out))
 
     controls = algo == "q_learning"
-    names = episode, state, action if controls else None, reward, next_state, terminated, truncated
+    names = (
+        episode,
+        state,
+        (action or ()) if controls else None,
+        reward,
+        next_state,
+        terminated,
+        truncated,
+    )
     steps = read_log(log, Columns(*names), needs_order=algo == "mc")
     batch = Batch(steps, gamma, whole_returns=algo == "mc")
     width = int(np.bincount(batch.pair_state).max())

@@ -148,7 +148,8 @@ def _is_empty(column: pd.Series) -> np.ndarray:
 
 def _rewards(column: pd.Series) -> np.ndarray:
     numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    _require(np.isfinite(numbers), column, "a finite number, such as -1.5")
+    is_time = column.dtype.kind in "mM"  # which pandas would count in its own units
+    _require(np.isfinite(numbers) & (not is_time), column, "a finite number, such as -1.5")
     return numbers
 
 

@@ -108,8 +108,11 @@ def _unwritable(folder: Path, error: Exception) -> UsageError:
 
 
 def _write(table: pd.DataFrame, stem: Path) -> None:
+    # Parquet has no type for these labels, such as the intervals that pandas.cut makes.
+    foreign = ("interval", "period", "mixed-integer")
+    as_text = {name: str for name in table if pd.api.types.infer_dtype(table[name]) in foreign}
     with replacing(stem.with_suffix(".parquet")) as partial, database() as connection:
-        connection.from_df(table).write_parquet(str(partial.absolute()))
+        connection.from_df(table.astype(as_text)).write_parquet(str(partial.absolute()))
     escaped = table.apply(lambda cells: cells.map(_as_text) if cells.dtype.kind == "O" else cells)
     with replacing(stem.with_suffix(".csv")) as partial:
         # With both line ends in use, a label that holds either is quoted.

@@ -33,6 +33,7 @@ class Columns:
     def find(self, header: Iterable[Hashable]) -> Found:
         header = list(header)
         asked = {role: _listed(names) for role, names in vars(self).items() if names is not None}
+        asked = {"episode": [], "state": [], "reward": [], "terminated": []} | asked
         guesses = [
             ("next_state", [f"next_{name}" for name in asked["state"]]),
             ("next_state", ["next_state"] if len(asked["state"]) == 1 else []),

@@ -13,7 +13,7 @@ from torchtd.ops import Memory, Value, constant, when, where
 _BLOCKS = 12  # of sweeps, from which a limit is extrapolated
 _LONGEST_BLOCK = 256
 _WITNESSES = 2000  # the entries that an extrapolation is fitted to
-_ENTRIES_PER_LAUNCH = {"numba": 20_000_000, "triton": 100_000, "torch": 500}
+_ENTRIES_PER_LAUNCH = {"numba": 10_000_000, "triton": 100_000, "torch": 500}
 
 
 class Limit(NamedTuple):
