@@ -29,7 +29,7 @@ def test_the_script_trains_and_saves():
     done = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
     (folder,) = Path("runs").iterdir()
     assert done.returncode == 0 and str(folder) in done.stdout
-    assert "using Taxi-v4" in done.stderr and "steps/s" in done.stderr
+    assert "using Taxi-v4" in done.stderr and "steps/s" in done.stdout
     assert "optimal return    7.93" in done.stdout and "95%" in done.stdout
     assert json.loads((folder / "summary.json").read_text())["greedy_return"] > 7.9
 

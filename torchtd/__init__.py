@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torchtd.experiments.study import Study, load
     from torchtd.experiments.sweep import sweep
     from torchtd.learner import Learner
-    from torchtd.offline import collect, fit
+    from torchtd.offline import Fit, collect, fit
     from torchtd.run import Run
     from torchtd.training.session import Interrupted
     from torchtd.training.train import train
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MDP",
+    "Fit",
     "Interrupted",
     "Learner",
     "Run",
@@ -47,6 +48,7 @@ _MODULES = {
     "sweep": "experiments.sweep",
     "Learner": "learner",
     "collect": "offline",
+    "Fit": "offline",
     "fit": "offline",
     "Run": "run",
     "Interrupted": "training.session",

@@ -1,12 +1,19 @@
-"""Writing files so that a crash, a full disk or a second run destroys nothing."""
+"""Writing files safely: nothing is lost to a crash or a second run, and text stays text."""
 
 import os
 import re
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from torchtd.errors import UsageError
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r" *[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *")
 
 
 @contextmanager
@@ -37,3 +44,25 @@ def new_folder(label: str) -> Path:
 def plain_name(text: str) -> str:
     """`text` in letters that are safe in a file's name and in a command."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("_.")[:100]
+
+
+def require_room(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder that cannot be written, or that already holds one of these files."""
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise UsageError(f"{folder} already holds {taken[0]}. Choose another folder for out.")
+    nearest = next(filter(os.path.lexists, (folder, *folder.absolute().parents)))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def unwritable(folder: Path, error: Exception) -> UsageError:
+    cause = getattr(error, "strerror", None) or error
+    return UsageError(f"Cannot write to {folder}: {cause}. Choose another folder for out.")
+
+
+def spreadsheet_safe(cell: Any) -> Any:
+    """A CSV cell that no spreadsheet will take for a formula. Numbers stay as they are."""
+    risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if risky else cell

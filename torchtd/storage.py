@@ -18,7 +18,7 @@ import torch
 
 from torchtd.envs.spaces import to_numpy
 from torchtd.errors import UsageError
-from torchtd.files import replacing, write_atomically
+from torchtd.files import replacing, unwritable, write_atomically
 
 FORMAT = 1
 SETTINGS, SUMMARY = "settings.json", "summary.json"
@@ -49,7 +49,7 @@ class Folder:
         except filelock.Timeout:
             raise UsageError(f"Another process is writing to {self.path}.") from None
         except OSError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            raise unwritable(self.path, error) from error
         try:
             if new:
                 self._require_unused()  # again, now that nobody else can start one

@@ -1,5 +1,9 @@
 """Timing, peak memory, and the tables that show them."""
 
+import ctypes
+import gc
+import logging
+import platform
 import statistics
 import threading
 import time
@@ -23,12 +27,14 @@ class Bench:
     def __init__(self, device: str, quick: bool) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise SystemExit("There is no CUDA device to measure.")
+        logging.getLogger("torchtd").setLevel(logging.ERROR)
         self.device, self.quick, self.on_gpu = device, quick, device == "cuda"
         where = torch.cuda.get_device_name() if self.on_gpu else f"{torch.get_num_threads()} cores"
         print(f"torch {torch.__version__} on {where}")
 
     def time(self, call: Callable[[], Any], repeats: int = 3) -> Timing:
         """The median of warm calls, as the JAX rival reports it."""
+        call()
         megabytes, seconds = self._peak(call), []
         for _ in range(repeats):
             result = None  # freed before the clock starts
@@ -40,11 +46,14 @@ class Bench:
         return Timing(statistics.median(seconds), megabytes, result)
 
     def _peak(self, call: Callable[[], Any]) -> float:
+        gc.collect()
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             call()
             return (torch.cuda.max_memory_allocated() - before) / 1e6
+        if platform.libc_ver()[0] == "glibc":  # which would otherwise reuse the last call's memory
+            ctypes.CDLL(None).malloc_trim(0)
         process, done = psutil.Process(), threading.Event()
         sizes = [process.memory_info().rss]
 
@@ -53,7 +62,9 @@ class Bench:
                 sizes.append(process.memory_info().rss)
 
         threading.Thread(target=watch, daemon=True).start()
-        call()
+        result = call()
+        sizes.append(process.memory_info().rss)
+        del result
         done.set()
         return (max(sizes) - sizes[0]) / 1e6
 
@@ -65,8 +76,9 @@ class Bench:
     def train(self, algo: str, env: Any = "Taxi-v4", **settings: Any) -> tuple[float, Timing]:
         """Steps a second, timed around the whole call."""
         chosen = self.settings(algo, **settings)
-        timing = self.time(lambda: int(torchtd.train(algo, env, **chosen).results["steps"].sum()))
-        return timing.result / timing.seconds, timing
+        timing = self.time(lambda: torchtd.train(algo, env, **chosen))
+        steps = int(timing.result.results["steps"].sum())
+        return steps / timing.seconds, timing._replace(result=None)
 
     def table(self, title: str, rows: Iterable[dict[str, str]]) -> None:
         print(f"\n{title}\n")

@@ -201,7 +201,7 @@ def scaling(bench: Bench) -> Rows:
         return bench.train(algo, **{"n_envs": 1024, "steps": 100_000} | settings)[1]
 
     uneven = {"algo": "td0", "env": "CliffWalking-v1", "steps": None, "episodes": 20}
-    traces = partial(train, "sarsa_lambda", n_envs=256, init=-50.0, evaluations=1)
+    traces = partial(train, "sarsa_lambda", n_envs=256, epsilon=1.0, evaluations=1)
     cases = {
         "one core, against all": (on_one_core, train),
         "the same, with episodes of 13 to 80,000 steps": (

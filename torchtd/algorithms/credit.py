@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 
+from torchtd.algorithms.buffer import Buffer
 from torchtd.algorithms.schedules import Rate, Schedule
 from torchtd.algorithms.tables import Estimates, Target, Transition, gather, scatter_add
 from torchtd.ops import Memory, Table, Value
-
-_FIRST_CAPACITY = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,7 @@ class Credit:
     settings: ClassVar[tuple[str, ...]] = ()  # the optional parts of `Tuning` that it uses
     needs_next_action: ClassVar[bool] = False  # even where the target does not
     marks_states: ClassVar[bool] = False  # keeps an integer for each state or pair
+    buffer_bytes: ClassVar[int] = 0  # about what a learner's buffer takes, for planning
 
     def __init__(
         self, target: Target, alpha: Rate, tuning: Tuning, memory: Memory, table: Table
@@ -63,26 +62,3 @@ class OneStep(Credit):
 
     def assign(self, q: Estimates, t: Transition) -> None:
         self.update(q, t, self.target(q, t))
-
-
-class Buffer:
-    """A list for each learner, with one table for each of its `columns`: (width, dtype).
-
-    A kernel cannot allocate, so a learner whose list is full waits for the host to `make_room`.
-    """
-
-    def __init__(self, memory: Memory, **columns: tuple[int, torch.dtype]) -> None:
-        self.tables = [
-            memory.table(f"buffer_{name}", _FIRST_CAPACITY, *kind) for name, kind in columns.items()
-        ]
-        self.my = memory.registers(length=torch.int32)
-        self.room = memory.given(torch.int32, capacity=_FIRST_CAPACITY)
-
-    def has_room(self) -> Value:
-        return self.my.length < self.room.capacity
-
-    def make_room(self) -> None:
-        if int(self.my["length"].max()) >= self.tables[0].rows:
-            for table in self.tables:
-                table.double()
-        self.room["capacity"].fill_(self.tables[0].rows)

@@ -4,9 +4,20 @@ from dataclasses import replace
 
 import torch
 
-from torchtd.algorithms.credit import Buffer, Credit, Tuning
+from torchtd.algorithms.buffer import Buffer
+from torchtd.algorithms.credit import Credit, Tuning
 from torchtd.algorithms.tables import Estimates, Transition, best_of, gather, row
-from torchtd.ops import Memory, Table, Value, constant, counting, repeat_while, variables, when
+from torchtd.ops import (
+    Memory,
+    Table,
+    Value,
+    constant,
+    counting,
+    repeat_while,
+    variables,
+    when,
+    where,
+)
 
 
 class History(Buffer):
@@ -15,11 +26,10 @@ class History(Buffer):
     def __init__(self, memory: Memory, table: Table) -> None:
         super().__init__(memory, pairs=(2, torch.int32), rewards=(1, memory.real))
         self.pairs, self.rewards = self.tables
-        self.ring = memory.registers(oldest=torch.int32)
         self.n_states, self.n_actions = table.rows, table.width
 
     def place(self, k: Value | int) -> Value:
-        return (self.ring.oldest + k) & (self.room.capacity - 1)
+        return (self.my.oldest + k) & (self.room.capacity - 1)
 
     def append(self, t: Transition) -> None:
         place = self.place(self.my.length)
@@ -32,11 +42,13 @@ class History(Buffer):
         return pair[0].below(self.n_states), pair[1].below(self.n_actions)
 
     def drop(self, count: Value | int) -> None:
-        self.ring.oldest = self.place(count)
         self.my.length -= count
+        self.my.oldest = where(self.my.length > 0, self.place(count), 0)
 
 
 class Returns(Credit):
+    buffer_bytes = 12_000
+
     def prepare(self, tuning: Tuning, memory: Memory, table: Table) -> None:
         self.buffer = self.history = History(memory, table)
 

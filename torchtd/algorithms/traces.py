@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import torch
 
-from torchtd.algorithms.credit import Buffer, Credit, Tuning
+from torchtd.algorithms.buffer import Buffer
+from torchtd.algorithms.credit import Credit, Tuning
 from torchtd.algorithms.tables import Estimates, Transition, best_of, gather, row, scatter_add
 from torchtd.ops import Memory, Table, Value, constant, counting, each, variables, when, where
 
@@ -48,6 +49,7 @@ class Traces(Credit):
 
     settings: ClassVar[tuple[str, ...]] = ("lam", "trace")
     marks_states = True
+    buffer_bytes = 2_000
 
     def prepare(self, tuning: Tuning, memory: Memory, table: Table) -> None:
         self.buffer = self.live = LiveTraces(memory, table)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torchtd.cli import flags, text
 from torchtd.errors import unknown
-from torchtd.files import new_folder
+from torchtd.files import new_folder, require_room
 
 if TYPE_CHECKING:
     from torchtd.experiments.reproduce.result import Reproduction
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from torchtd.experiments.reproduce import EXPERIMENTS, reproduce
-    from torchtd.experiments.reproduce.result import check_folder
+    from torchtd.experiments.reproduce.result import files_of
 
     given = flags.keywords(args)
     chosen, out = given.pop("name"), given.pop("out")
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         raise unknown("experiment", chosen, known)
     names = list(EXPERIMENTS) if chosen == "all" else [chosen]
     folder = new_folder(chosen) if out is None else Path(out).expanduser()
-    check_folder(folder, names)
+    require_room(folder, files_of(names))
     for name in names:
         began = time.perf_counter()
         result = reproduce(name, **given, progress=True)

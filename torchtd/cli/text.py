@@ -17,7 +17,10 @@ def summary(run: "Run") -> str:
     speed = facts["total_steps"] / facts["train_seconds"]
     rows = [
         ("trained", f"{facts['algo']} on {facts['env']}, {facts['n_envs']:,} learners"),
-        ("steps", f"{facts['total_steps']:,} in {facts['train_seconds']:.2f} s ({speed:,.0f}/s)"),
+        (
+            "steps",
+            f"{facts['total_steps']:,} in {facts['train_seconds']:.2f} s ({speed:,.0f} steps/s)",
+        ),
     ]
     if run.description.policy is None:
         how = "exact" if run.description.mdp else "by rollouts"

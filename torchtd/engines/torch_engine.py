@@ -14,7 +14,7 @@ from torchtd.ops import Program, Table
 from torchtd.ops.program import walk
 from torchtd.ops.tape import Node
 
-_FUNCTIONS = {
+_METHODS = {
     "and": "bitwise_and",
     "or": "bitwise_or",
     "xor": "bitwise_xor",
@@ -127,7 +127,7 @@ class _Writer:
                 kept = self._constant(
                     [2 ** (8 * node.dtype.itemsize - node.detail) - 1], node.dtype
                 )
-                return f"torch.bitwise_right_shift({x}, {places}).bitwise_and_({kept})"
+                return f"{x}.bitwise_right_shift({places}).bitwise_and_({kept})"
             case "column":
                 return f"{x}[{node.detail}]"
             case "pick":
@@ -142,7 +142,9 @@ class _Writer:
                 return f"torch.stack(ordered_sums({x}))"
             case "cumsum":
                 return f"{x}.cumsum(0, dtype={node.dtype})"
-        return f"torch.{_FUNCTIONS.get(node.op, node.op)}({', '.join(args)})"
+            case "where":
+                return f"torch.where({', '.join(args)})"
+        return f"{x}.{_METHODS.get(node.op, node.op)}({args[1]})"
 
     def _block(self, node: Node, argument: str) -> None:
         outside = self.mask

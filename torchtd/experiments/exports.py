@@ -10,6 +10,7 @@ import numpy as np
 from torchtd.experiments.comparison import Comparison
 from torchtd.experiments.figures import spent
 from torchtd.experiments.tasks import ERROR, GREEDY, NAMING, ONLINE, TUNABLE, Entry, Task, brief
+from torchtd.files import spreadsheet_safe
 
 Row = dict[str, Any]
 _SETTINGS = ("algo", "env", "env_kwargs", "n_envs", "steps", "episodes", *NAMING)
@@ -103,8 +104,7 @@ def _cell(value: Any) -> Any:
     """Empty for what is not defined, and never a formula to a spreadsheet."""
     if value is None or isinstance(value, int | float):
         return value if value == value else None
-    text = str(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return spreadsheet_safe(str(value))
 
 
 def _arrays(entries: list[Entry]) -> bytes:

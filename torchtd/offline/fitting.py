@@ -13,11 +13,12 @@ from tqdm import tqdm
 from torchtd import engines
 from torchtd.algorithms import targets
 from torchtd.errors import notice, unknown
+from torchtd.files import require_room
 from torchtd.offline.batch import Batch
 from torchtd.offline.bootstrap import TAIL, Tally, draw_copies
 from torchtd.offline.estimates import Control, Estimator, Prediction
 from torchtd.offline.log import Log, read_log
-from torchtd.offline.result import Fit, check_folder
+from torchtd.offline.result import FILES, Fit
 from torchtd.offline.sources import Columns, Names
 from torchtd.offline.sweeps import Sweeper
 from torchtd.ops.memory import require_memory
@@ -63,7 +64,7 @@ def fit(
         "cpu" if device == "auto" and engine != "triton" else device, engine, 1
     )
     if out is not None:
-        check_folder(Path(out))
+        require_room(Path(out), FILES)
 
     controls = algo == "q_learning"
     names = (

@@ -3,8 +3,6 @@
 import functools
 import json
 import os
-import re
-import tempfile
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +12,10 @@ import duckdb
 import pandas as pd
 
 from torchtd.errors import UsageError
-from torchtd.files import replacing, write_atomically
+from torchtd.files import replacing, require_room, spreadsheet_safe, unwritable, write_atomically
 from torchtd.offline.sources import database
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r" *[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *")
-_RESULTS = ["summary.json"] + [
+FILES = ["summary.json"] + [
     f"{t}.{kind}" for t in ("values", "policy") for kind in ("csv", "parquet")
 ]
 
@@ -55,22 +51,22 @@ class Fit:
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write the tables as CSV and Parquet, and summary.json, to a folder without results."""
         folder = Path(out)
-        check_folder(folder)
+        require_room(folder, FILES)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "values.csv").touch(exist_ok=False)  # of two fits at once, one gets here
         except OSError as error:
-            raise _unwritable(folder, error) from error
+            raise unwritable(folder, error) from error
         try:
             for name, table in {"values": self.values, "policy": self.policy}.items():
                 if table is not None:
                     _write(table, folder / name)
             write_atomically(folder / "summary.json", json.dumps(self.summary, indent=2).encode())
         except BaseException as error:
-            for name in _RESULTS:
+            for name in FILES:
                 (folder / name).unlink(missing_ok=True)
             if isinstance(error, OSError | duckdb.IOException):
-                raise _unwritable(folder, error) from error
+                raise unwritable(folder, error) from error
             raise
 
     def __repr__(self) -> str:
@@ -89,40 +85,18 @@ class Fit:
         return "\n\n".join([*shown, "\n".join(lines)])
 
 
-def check_folder(folder: Path) -> None:
-    """Refuse a folder that cannot be written, or in which something would be overwritten."""
-    if taken := [name for name in _RESULTS if os.path.lexists(folder / name)]:
-        raise UsageError(f"{folder} already holds {taken[0]}. Choose another folder for out.")
-    nearest = next(
-        place for place in (folder, *folder.absolute().parents) if os.path.lexists(place)
-    )
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise _unwritable(folder, error) from error
-
-
-def _unwritable(folder: Path, error: Exception) -> UsageError:
-    cause = getattr(error, "strerror", error)
-    return UsageError(f"Cannot write to {folder}: {cause}. Choose another folder for out.")
-
-
 def _write(table: pd.DataFrame, stem: Path) -> None:
     # Parquet has no type for these labels, such as the intervals that pandas.cut makes.
     foreign = ("interval", "period", "mixed-integer")
     as_text = {name: str for name in table if pd.api.types.infer_dtype(table[name]) in foreign}
     with replacing(stem.with_suffix(".parquet")) as partial, database() as connection:
         connection.from_df(table.astype(as_text)).write_parquet(str(partial.absolute()))
-    escaped = table.apply(lambda cells: cells.map(_as_text) if cells.dtype.kind == "O" else cells)
+    escaped = table.apply(
+        lambda cells: cells.map(spreadsheet_safe) if cells.dtype.kind == "O" else cells
+    )
     with replacing(stem.with_suffix(".csv")) as partial:
         # With both line ends in use, a label that holds either is quoted.
-        escaped.rename(columns=_as_text).to_csv(partial, index=False, lineterminator="\r\n")
-
-
-def _as_text(cell: Any) -> Any:
-    """A cell that no spreadsheet will take for a formula."""
-    risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if risky else cell
+        escaped.rename(columns=spreadsheet_safe).to_csv(partial, index=False, lineterminator="\r\n")
 
 
 def _labels(columns: pd.DataFrame) -> list[Any]:

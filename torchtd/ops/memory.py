@@ -1,5 +1,6 @@
 """What learners remember between steps: tables and registers, both held in torch tensors."""
 
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +31,8 @@ class Table:
         self.dtype, self.width, self.device, self.shared = dtype, shape[2], device, shared
         self.allocate(shape[0], shape[1])
 
-    def allocate(self, copies: int, rows: int) -> None:
-        """Start again from zeros."""
+    def allocate(self, copies: int, rows: int, sparse: bool = False) -> None:
+        """Start again from zeros. On the CPU a `sparse` table costs only the pages it touches."""
         if rows * self.width > MAX_ENTRIES:
             raise UsageError(
                 f"A learner's table would have {rows * self.width:,} entries; "
@@ -39,15 +40,8 @@ class Table:
             )
         self.rows = rows
         # One spare row at the end takes the writes of learners that are masked off.
-        self.flat = zeros((copies * rows + 1) * self.width, self.dtype, self.device)
+        self.flat = zeros((copies * rows + 1) * self.width, self.dtype, self.device, sparse)
         self.tensor = self.flat[: -self.width].view(copies, rows, self.width)
-
-    def double(self) -> None:
-        """Repeat each learner's rows, which keeps a list valid and a ring buffer too."""
-        old = self.tensor
-        require_memory(2 * old.nbytes, self.device, "Remembering episodes this long")
-        self.allocate(len(old), 2 * self.rows)
-        self.tensor.unflatten(1, (2, -1)).copy_(old[:, None])
 
     def __getitem__(self, index: Index) -> Value:
         tape = current_tape.get()
@@ -161,9 +155,14 @@ class Memory:
             tensor.copy_(state[name])
 
 
-def zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def zeros(
+    size: int, dtype: torch.dtype, device: torch.device, sparse: bool = False
+) -> torch.Tensor:
     if device.type != "cpu":
         return torch.zeros(size, dtype=dtype, device=device)
+    if sparse:
+        pages = mmap.mmap(-1, size * dtype.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=dtype)
     # NumPy asks for huge pages and leaves them untouched, so the learners' threads clear them.
     return torch.from_numpy(np.zeros(size * dtype.itemsize, np.uint8)).view(dtype)
 

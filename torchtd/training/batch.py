@@ -153,6 +153,6 @@ def judge_for(plan: Plan, gamma: np.ndarray, keys: np.ndarray) -> Judge:
         return Judge(problem.mdp, plan.description.policy, gamma)
     # Rollouts take about a twentieth as long as the training, from seeds that it did not use.
     trained = plan.budget // (1 if plan.unit == "episodes" else problem.time_limit or 100)
-    episodes, seeds = min(max(trained // 20, 3), 100), (~keys >> 1).tolist()
+    episodes, seeds = min(max(trained // 20, 1), 100), (~keys >> 1).tolist()
     play = partial(greedy_rollouts, problem, seeds=seeds, episodes=episodes)
     return Judge(None, plan.description.policy, gamma, play)

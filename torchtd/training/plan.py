@@ -24,6 +24,7 @@ from torchtd.settings import KEEPABLE, OPTIONAL, Settings
 from torchtd.training import checks
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_WORTH_COMPILING = 64  # learners in Python envs; the torch engine would take a third of the time
 _TRACES = ("accumulating", "replacing")
 
 
@@ -77,7 +78,10 @@ class Plan:
             "tables": table * (1 + len(self.settings.snapshots)),
             "returns": per_episode * self.budget * (self.real.itemsize + 4),
             "curves": 4 * points + 32 * (self.settings.evaluations or 0),
-            "work": table * (2 * self.needs.second_table + counts) + self.shape[0] + 300,
+            "work": table * (2 * self.needs.second_table + counts)
+            + self.shape[0]
+            + 300
+            + self.algorithm.credit.buffer_bytes,
         }
 
     def require_memory(self, parts: Iterable[str]) -> None:
@@ -130,7 +134,7 @@ def make_plan(
     if algorithm.predicts:
         legal = legal_rows(problem.mdp) if problem.mdp else None
         policy = policy_table(given.policy, n_states, n_actions, legal)
-    device, engine = _placement(given, problem, endless)
+    device, engine = _placement(given, n_envs, problem, endless)
     budget = budget or checks.MOST
     keep, points = kept(given.keep), given.curve_points
     if points is None:
@@ -245,12 +249,15 @@ def _tuning(given: Settings, n_envs: int, budget: int | None) -> Tuning:
     return Tuning(**parts)
 
 
-def _placement(given: Settings, problem: Problem, endless: bool) -> tuple[torch.device, str]:
+def _placement(
+    given: Settings, n_envs: int, problem: Problem, endless: bool
+) -> tuple[torch.device, str]:
     device, engine = given.device, given.engine
     if problem.mdp is None and not endless:
         # A Python env needs every action on the host, so a GPU would only add waiting.
         device = "cpu" if device == "auto" else device
-        engine = "torch" if engine == "auto" else engine
+        if engine == "auto" and (device != "cpu" or n_envs < _WORTH_COMPILING):
+            engine = "torch"
     return engines.choose(device, engine, problem.actions.size)
 
 
@@ -271,8 +278,8 @@ def _evaluations(plan: Plan, logged: bool) -> int:
     # Costs in steps of training. The second pays for a share of solving the model.
     cost = plan.shape[0] * plan.shape[1] / 2 + len(mdp.probability) / 4
     if not plan.algorithm.predicts and len(mdp.probability) > mdp.legal.sum():
-        cost += len(mdp.probability) / mdp.n_actions * min(mdp.time_limit or 200, 10_000) / 8
-    least = 10 if logged and cost < 10_000 else 1
+        cost += len(mdp.probability) / mdp.n_actions * min(mdp.time_limit or 20, 10_000) / 8
+    least = 10 if logged and cost < 20_000 else 1
     return min(max(least, int(steps / (10 * cost + 2000))), CURVE_POINTS, plan.budget)
 
 

@@ -37,7 +37,10 @@ class Session:
         self._handlers: dict[int, Any] = {}
         self._deferring, self._deferred = False, 0
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        self._bar = tqdm(total=total, bar_format=shape, leave=False) if progress else None
+        # With disable=None, tqdm draws only on a terminal.
+        self._bar = (
+            tqdm(total=total, bar_format=shape, leave=False, disable=None) if progress else None
+        )
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

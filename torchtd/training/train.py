@@ -139,7 +139,7 @@ def report_trouble(runs: list[Run]) -> None:
             "exploration, or an optimistic init."
         )
     if count := sum(int(run.results["diverged"].sum()) for run in runs):
-        notice(f"{count:,} of {n_envs:,} learners diverged. Use a smaller alpha.")
+        notice(f"{count:,} of {n_envs:,} learners diverged: their alpha is too large.")
 
 
 class _LiveLog:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from PIL import Image
 
-from torchtd.errors import UsageError
 from torchtd.experiments.figures import COLOURS, style
 from torchtd.experiments.reproduce.experiment import Experiment, select
-from torchtd.files import write_atomically
+from torchtd.files import require_room, unwritable, write_atomically
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,26 +50,14 @@ class Reproduction:
         numbers = self.table.join(self.comparison["expected"]).to_csv(
             index=False, float_format="%.8g"
         )
-        check_folder(folder, [self.name])
+        require_room(folder, files_of([self.name]))
         try:
             folder.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / f"{self.name}.csv", numbers.encode())
             write_atomically(folder / f"{self.name}.png", picture.getvalue())
         except OSError as error:
-            raise _unwritable(folder, error) from error
+            raise unwritable(folder, error) from error
 
 
-def check_folder(folder: Path, names: Iterable[str]) -> None:
-    """Refuse a folder that cannot be written, or that has results of these experiments."""
-    for file in (f"{name}.{kind}" for name in names for kind in ("csv", "png")):
-        if os.path.lexists(folder / file):
-            raise UsageError(f"{folder} already holds {file}. Choose another folder for out.")
-    nearest = next(filter(os.path.lexists, (folder, *folder.absolute().parents)))
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise _unwritable(folder, error) from error
-
-
-def _unwritable(folder: Path, error: OSError) -> UsageError:
-    return UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another folder for out.")
+def files_of(names: Iterable[str]) -> list[str]:
+    return [f"{name}.{kind}" for name in names for kind in ("csv", "png")]

@@ -1,0 +1,43 @@
+"""Lists that grow as they are needed: of steps, or of traces."""
+
+import torch
+
+from torchtd.ops import Memory, Value
+from torchtd.ops.memory import require_memory
+
+_FIRST_CAPACITY = 64
+
+
+class Buffer:
+    """A ring for each learner, with one table for each of its `columns`: (width, dtype).
+
+    A kernel cannot allocate, so a learner whose ring is full waits for the host to `make_room`.
+    """
+
+    def __init__(self, memory: Memory, **columns: tuple[int, torch.dtype]) -> None:
+        self.tables = [
+            memory.table(f"buffer_{name}", _FIRST_CAPACITY, *kind) for name, kind in columns.items()
+        ]
+        self.my = memory.registers(length=torch.int32, oldest=torch.int32)
+        self.room = memory.given(torch.int32, capacity=_FIRST_CAPACITY)
+
+    def has_room(self) -> Value:
+        return self.my.length < self.room.capacity
+
+    def make_room(self) -> None:
+        if int(self.my["length"].max()) >= self.tables[0].rows:
+            self._grow()
+        self.room["capacity"].fill_(self.tables[0].rows)
+
+    def _grow(self) -> None:
+        """Double every ring. Only what is in use is copied, so short ones stay cheap."""
+        length, oldest, rows = self.my["length"], self.my["oldest"], self.tables[0].rows
+        needed = 2 * sum(table.tensor.nbytes for table in self.tables)
+        require_memory(needed, length.device, f"Remembering episodes of over {rows:,} steps")
+        learner = torch.repeat_interleave(length.long())
+        k = torch.arange(len(learner), device=length.device) - (length.cumsum(0) - length)[learner]
+        for table in self.tables:
+            in_use = table.tensor[learner, (oldest[learner] + k) % rows]
+            table.allocate(len(length), 2 * rows, sparse=True)
+            table.tensor[learner, k] = in_use
+        oldest.zero_()
