@@ -1,6 +1,6 @@
 """Translate a program to LLVM IR in which each lane of a SIMD vector is one learner.
 
-Loops and rare branches, where learners go separate ways, run as scalar code, lane by lane.
+Where learners go separate ways, in loops and in branches that few take, the code is scalar.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,10 +14,11 @@ from torchtd.engines import llvm_memory
 from torchtd.engines.llvm_memory import I32, I64, POINTER, TYPES, splat
 from torchtd.engines.unroll import Unroller
 from torchtd.ops.memory import Register, Table
-from torchtd.ops.program import Program, touched
+from torchtd.ops.program import Program, touched, walk
 from torchtd.ops.tape import Node
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "max": ">", "min": "<"}
+_LOOPS = ("while", "each")
 _INSTRUCTIONS = {"and": "and_", "or": "or_", "shift": "lshr"}
 
 
@@ -95,16 +96,8 @@ class _Emitter(Unroller):
 
     def block(self, node: Node, argument: Any) -> None:
         code = self.code
-        if not self.scalar and node.op == "when" and not node.detail:
-            outside, self.mask = self.mask, self._masked(argument)
-            self.emit(node.body)
-            self.mask = outside
-        elif not self.scalar:
-            wanted = argument
-            if node.op == "each":
-                wanted = code.icmp_signed(">", argument, self.constant(0, torch.int32))
-            with self._lane_by_lane(self._masked(wanted), node):
-                self.block(node, self.result(node.args[0])[0])
+        if not self.scalar:
+            self._vector_block(node, argument)
         elif node.op == "when":
             with code.if_then(argument):
                 self.emit(node.body)
@@ -118,8 +111,30 @@ class _Emitter(Unroller):
                 self.emit(node.body)
                 code.store(code.add(code.load(turn), I32(1)), turn)
 
-    @contextmanager
-    def _lane_by_lane(self, lanes: Any, node: Node) -> Iterator[None]:
+    def _vector_block(self, node: Node, argument: Any) -> None:
+        code = self.code
+        if node.op == "each":
+            argument = code.icmp_signed(">", argument, self.constant(0, torch.int32))
+        lanes = self._masked(argument)
+        if node.op == "when" and not node.detail:
+            self._together(lanes, node)
+        elif node.op == "when" and not any(inner.op in _LOOPS for inner in walk(node.body)):
+            count = code.ctpop(self._as_bits(lanes))
+            crowded = code.icmp_unsigned(">", count, count.type(self.lanes // 4))
+            with code.if_else(crowded, likely=False) as (many, few):
+                with many:
+                    self._together(lanes, node)
+                with few:
+                    self._lane_by_lane(lanes, node)
+        else:
+            self._lane_by_lane(lanes, node)
+
+    def _together(self, lanes: Any, node: Node) -> None:
+        outside, self.mask = self.mask, lanes
+        self.emit(node.body)
+        self.mask = outside
+
+    def _lane_by_lane(self, lanes: Any, node: Node) -> None:
         code, bits = self.code, self._as_bits(lanes)
         with self._loop(bits, lambda left: code.icmp_unsigned("!=", left, bits.type(0))) as left:
             waiting = code.load(left)
@@ -130,7 +145,7 @@ class _Emitter(Unroller):
             for register in touched(node.body, "get", "set"):
                 self.slots[register] = self._slot(TYPES[register.dtype])
                 self.set(register, code.extract_element(code.load(vectors[register]), self.lane))
-            yield
+            self.block(node, self.result(node.args[0])[0])
             this_lane = code.icmp_signed(
                 "==", llvm_memory.count_up(I32, self.lanes), splat(code, self.lane, self.lanes)
             )

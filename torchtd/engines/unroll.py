@@ -20,7 +20,7 @@ class Unroller(abc.ABC):
 
     def emit(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            if node not in self.results:  # an `each` defines its own turn
+            if node.op != "turn":  # which its `each` defines
                 self.results[node] = self._entries(node, [self.result(arg) for arg in node.args])
 
     def result(self, node: Node) -> list:

@@ -73,9 +73,11 @@ class Dynamics:
         self.n_actions, self.real = mdp.n_actions, memory.real
         starts = np.flatnonzero(mdp.start)
         chances = mdp.start[starts]
-        self.start_lottery = None
+        self.start_thresholds = None
         if not np.allclose(chances, chances[0], rtol=1e-12, atol=0):
-            self.start_lottery = Lottery(memory, np.array([0, len(starts)]), chances)
+            padded = np.full(1 << (len(starts) - 1).bit_length(), _NEVER)
+            padded[: len(starts)] = _thresholds(np.array([0, len(starts)]), chances)
+            self.start_thresholds = memory.shared(padded, torch.int32)
         self.starts = memory.shared(starts, torch.int32)
 
         self.lottery = Lottery(memory, mdp.first, mdp.probability)
@@ -95,9 +97,13 @@ class Dynamics:
 
     def start(self, draws: Draws) -> Value:
         bits = draws.bits(Purpose.START)
-        if self.start_lottery:
-            return self.starts[self.start_lottery.draw(constant(0, torch.int32), bits)]
-        return self.starts[((bits.to(torch.int64) + 2**31) * self.starts.rows) >> 32]
+        if not (thresholds := self.start_thresholds):
+            return self.starts[((bits.to(torch.int64) + 2**31) * self.starts.rows) >> 32]
+        # A binary search of fixed depth, which all learners can make together.
+        found = constant(0, torch.int32)
+        for stride in (thresholds.rows >> k for k in range(1, thresholds.rows.bit_length())):
+            found += where(bits > thresholds[found + (stride - 1)], stride, 0)
+        return self.starts[found]
 
     def step(self, state: Value, action: Value, draws: Draws) -> Outcome:
         index = self.lottery.draw(state * self.n_actions + action, draws.bits(Purpose.OUTCOME))

@@ -18,8 +18,8 @@ from torchtd.training.outside import OutsideEnvs
 from torchtd.training.plan import Plan
 from torchtd.training.scorebook import Scorebook
 
-_LAUNCH_SECONDS = 0.1  # how long Ctrl-C and the progress bar may have to wait
-_FIRST_LAUNCH_STEPS = 200_000  # over all learners
+_LAUNCH_SECONDS = 0.2  # how long Ctrl-C and the progress bar may have to wait
+_FIRST_LAUNCH_STEPS = 2_000_000  # over all learners
 
 
 class Batch:
@@ -74,7 +74,7 @@ class Batch:
         return bool(self.learners.positions().min() >= self.stops[self.stops_done])
 
     def launch(self) -> None:
-        """Train for about a tenth of a second, or up to the next stop."""
+        """Train for about a fifth of a second, or up to the next stop."""
         stop, usual = self.stops[self.stops_done], self._launch_steps
         # Where few learners are left, each can go further in the same time.
         crowding = (self.learners.positions() < stop).mean()

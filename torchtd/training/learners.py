@@ -7,6 +7,7 @@ from torchtd.algorithms.agent import Agent
 from torchtd.algorithms.clock import Clock
 from torchtd.envs.dynamics import dynamics_of
 from torchtd.ops import Memory, Table
+from torchtd.ops.memory import zeros
 from torchtd.ops.rng import learner_keys
 from torchtd.training.plan import Plan, joint_tuning
 
@@ -59,7 +60,10 @@ class Learners:
     def estimates(self, which: torch.Tensor | slice = slice(None)) -> torch.Tensor:
         """Q as users see it, [n_envs, S, A]. It is the live table where that will do."""
         tables = self.agent.tables[which]
-        q = tables[:, :, 0] if tables.shape[2] == 1 else (tables[:, :, 0] + tables[:, :, 1]).div_(2)
+        q = tables[:, :, 0]
+        if tables.shape[2] == 2:
+            mean = zeros(q.numel(), q.dtype, q.device).view(q.shape)
+            q = torch.add(q, tables[:, :, 1], out=mean).div_(2)
         return q.masked_fill(self.entered.tensor[which] == BY_ENDING, 0) if self.entered else q
 
     def positions(self) -> np.ndarray:

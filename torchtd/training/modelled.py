@@ -27,7 +27,7 @@ class ModelledEnvs:
         if agent.credit.buffer:
             active &= agent.credit.buffer.has_room()
         with when(active):
-            with when(clock.now.age == 0):
+            with when(clock.now.age == 0, rare=model.start_thresholds is not None):
                 my.state = model.start(clock.draws)
             state = model.observe(my.state)
             action = agent.act(state)
