@@ -43,6 +43,11 @@ def saved(tmp_path):
         CLEAN.replace("true", "Yes").replace("false", "0"),
         CLEAN.replace("false", "").replace("end,", ","),
         "Exported steps\n\n" + CLEAN,
+        "Exported steps,,,,,\n,,,,,\nBy episode,,,,,\n" + CLEAN,
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("true\n", "true\n  \n"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t").replace("end", "(1, 2, 3, 4, 5, 6, 7, 8)"),
     ],
 )
 def test_dialects_give_the_clean_result(saved, text):
@@ -62,6 +67,7 @@ def test_dialects_give_the_clean_result(saved, text):
         (",2,", ",,", "'reward' is empty in row 3"),
         (",2,", ",two,", "'reward' holds 'two' in row 3"),
         (",2,", ",inf,", "'reward' holds 'inf' in row 3"),
+        (",2,NA,false", "", "'reward' is empty in row 3"),
         ("1,7,", "1,,", "'state' is empty in row 3"),
         ("NA,false", "NA,maybe", "'terminated' holds 'maybe' in row 3"),
         ("NA,false", "NA,", "'terminated' is empty in row 3"),
@@ -162,3 +168,8 @@ def test_binned_labels_are_saved_and_times_are_no_rewards(tmp_path):
     assert saved.state.tolist() == ["(0, 2]", "(2, 4]"]
     with pytest.raises(UsageError, match="'reward' holds Timedelta"):
         fit(log.assign(reward=pd.Timedelta(seconds=1)))
+
+
+def test_a_comma_that_could_mark_thousands_is_refused(saved):
+    with pytest.raises(UsageError, match="'reward' holds '1,500' in row 1"):
+        fit(saved("episode;state;reward;terminated\n1;A;1,500;true\n"))

@@ -10,6 +10,7 @@ from torchtd.errors import UsageError
 from torchtd.offline.sources import Columns, load
 
 NONE = -1  # in place of a label that is not given
+_DECIMAL_COMMA = r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))"
 _FLAGS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], 1),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], 0),
@@ -40,7 +41,11 @@ def read_log(source: Any, columns: Columns, needs_order: bool) -> Log:
     frame, found = load(source, columns)
     used = list(dict.fromkeys(name for names in found.values() for name in names))
     frame = frame[used].reset_index(drop=True)
-    blank = np.logical_and.reduce([_is_empty(frame[name]) for name in used])
+    empties = sum(_is_empty(frame[name]).view(np.int8) for name in used)
+    # A line of only spaces reads as one such cell, in a row that is otherwise empty.
+    blank = np.asarray(empties >= len(used) - 1)
+    rest = frame[blank].astype(object).fillna("").astype(str).to_numpy(str)
+    blank[blank] = (np.char.strip(rest) == "").all(1)
     frame = frame[~blank] if blank.any() else frame
     if frame.empty:
         raise UsageError("The log has no rows. Give it one for each step.")
@@ -147,7 +152,13 @@ def _is_empty(column: pd.Series) -> np.ndarray:
 
 
 def _rewards(column: pd.Series) -> np.ndarray:
-    numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    cells = column
+    if column.dtype.kind == "O":
+        texts = pd.Series(column.dropna().unique()).astype(str).str.strip()
+        # 1,500 could be either, but a column with 1,5 and no point has decimal commas.
+        if texts.str.fullmatch(_DECIMAL_COMMA).any() and not texts.str.contains(r"\.").any():
+            cells = column.astype(str).str.replace(",", ".")
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
     is_time = column.dtype.kind in "mM"  # which pandas would count in its own units
     _require(np.isfinite(numbers) & (not is_time), column, "a finite number, such as -1.5")
     return numbers

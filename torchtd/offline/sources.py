@@ -16,6 +16,7 @@ from torchtd.errors import UsageError
 
 Names = str | Sequence[str]
 Found = dict[str, list[Any]]  # each role's columns, by the log's own names
+_MOST_TITLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Columns:
     next_state: Names | None
     terminated: str
     truncated: str | None
+
+    def named_in(self, row: list[Any]) -> int:
+        """How many of these columns `row` has the names of."""
+        names = (name for given in vars(self).values() for name in _listed(given or ()))
+        return sum(bool(_matches(name, row)) for name in names)
 
     def find(self, header: Iterable[Hashable]) -> Found:
         header = list(header)
@@ -70,11 +76,6 @@ def _one(role: str, name: Hashable, header: list[Hashable]) -> Hashable:
     matches = _matches(name, header)
     if len(matches) > 1:
         raise UsageError(f"The log has {len(matches)} columns named {name!r}; rename all but one.")
-    if not matches and len(header) == 1:
-        raise UsageError(
-            f"The log has no column {name!r}: it reads as the one column {header[0]!r}. In a CSV "
-            "file, give every line that is not wholly empty as many cells as the header."
-        )
     if not matches:
         raise UsageError(
             f"The log has no column {name!r}; its columns are {', '.join(map(repr, header))}. "
@@ -104,34 +105,53 @@ def load(source: Any, columns: Columns) -> tuple[pd.DataFrame, Found]:
         raise UsageError(f"There is no file {source}. Give the path of a CSV or Parquet file.")
     try:
         with database() as connection:
-            table = _open(connection, Path(source))
-            found = columns.find(table.columns)
-            return _fetch(connection, table, found), found
+            table, header = _open(connection, Path(source), columns)
+            found = columns.find(header)
+            return _fetch(connection, table, header, found), found
     except duckdb.Error as error:
         cause = str(error).split("Possible")[0].split("The search space")[0].strip()
         raise UsageError(
-            f"Cannot read {source} as Parquet or as UTF-8 CSV with rows of one length. {cause}"
+            f"Cannot read {source} as Parquet, or as UTF-8 CSV with one kind of line end and no "
+            f"row longer than the header. {cause}"
         ) from error
 
 
-def _open(connection: duckdb.DuckDBPyConnection, path: Path) -> duckdb.DuckDBPyRelation:
+def _open(
+    connection: duckdb.DuckDBPyConnection, path: Path, columns: Columns
+) -> tuple[duckdb.DuckDBPyRelation, list[Any]]:
+    """The rows below the header, and the header."""
     # To DuckDB a name is a pattern or a URL, and a folder called a=b is a column.
     name = glob.escape(str(path.absolute()))
     if path.suffix.lower() in (".parquet", ".pq"):
-        return connection.read_parquet(name, hive_partitioning=False)
+        table = connection.read_parquet(name, hive_partitioning=False)
+        return table, table.columns
     marks: dict[str, Any] = {"quotechar": '"', "escapechar": '"', "comment": ""}
-    return connection.read_csv(
-        name, header=True, all_varchar=True, hive_partitioning=False, **marks
+    short_lines: dict[str, Any] = {"null_padding": True, "parallel": False}
+    table = connection.read_csv(
+        name, header=False, all_varchar=True, hive_partitioning=False, **marks, **short_lines
     )
+    # A spreadsheet pads its title rows to full width, so only the names can mark the header.
+    top = [[cell or "" for cell in row] for row in table.limit(_MOST_TITLE_ROWS).fetchall()]
+    if not top:
+        raise UsageError(f"{path} is empty. Give it a header, and a row for each step.")
+    header = max(top, key=columns.named_in)
+    return table.limit(2**60, top.index(header) + 1), header
 
 
 def _fetch(
-    connection: duckdb.DuckDBPyConnection, table: duckdb.DuckDBPyRelation, found: Found
+    connection: duckdb.DuckDBPyConnection,
+    table: duckdb.DuckDBPyRelation,
+    header: list[Any],
+    found: Found,
 ) -> pd.DataFrame:
     """Text arrives as categories or as numbers, so that no cell becomes a Python object."""
     names = list(dict.fromkeys(name for role in found.values() for name in role))
-    positions = [table.columns.index(name) + 1 for name in names]
-    table.project(", ".join(f"#{at} AS c{at}" for at in positions)).create("log")
+    positions = [header.index(name) + 1 for name in names]
+    # Spaces around a column's name show that its cells are padded too, as in "a, b, c".
+    padded = {at for at in positions if header[at - 1] != header[at - 1].strip()}
+    padded &= {at for at in positions if table.types[at - 1].id == "varchar"}
+    cells = (f"{'trim' if at in padded else ''}(#{at}) AS c{at}" for at in positions)
+    table.project(", ".join(cells)).create("log")
     fetched = {}
     for name, at in zip(names, positions, strict=True):
         roles = {role for role in found if name in found[role]}
@@ -139,7 +159,7 @@ def _fetch(
         if table.types[at - 1].id not in ("varchar", "list", "array", "struct", "decimal"):
             fetched[name] = _column(connection, f"c{at}")
             continue
-        text = f"nullif(c{at}::VARCHAR, '')"
+        text = f"nullif({'trim' if roles == {'episode'} else ''}(c{at}::VARCHAR), '')"
         finite = f"isfinite(TRY_CAST({text} AS DOUBLE))"
         words = f"FROM log WHERE {text} NOTNULL AND {finite} IS NOT true LIMIT 1"
         if roles == {"reward"} and not connection.sql(words).fetchall():
