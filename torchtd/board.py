@@ -13,11 +13,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary as summaries
 
 from torchtd.curves import EVALUATED, Curve, MeanCurve, mean_curves
-from torchtd.description import encode_settings
+from torchtd.description import Description, encode_settings
 from torchtd.run import Run
 
 _RETURN = "charts/episodic_return"
-_BAND = [_RETURN, "band/episodic_return_low", "band/episodic_return_high"]
+_BAND = [_RETURN, "confidence/episodic_return_low", "confidence/episodic_return_high"]
 _HISTOGRAMS = {_RETURN: "learners/episodic_return", "eval/greedy_return": "learners/greedy_return"}
 _HISTOGRAMS_A_RUN = 20
 _HYPERPARAMETERS = (
@@ -29,17 +29,21 @@ _HYPERPARAMETERS = (
 class Board:
     """One run's events. They replace any in the folder, so a resumed run has clean curves."""
 
-    def __init__(self, folder: Path, budget: int) -> None:
+    def __init__(self, folder: Path, description: Description) -> None:
         for stale in folder.glob("events.out.tfevents.*"):
             stale.unlink()
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
-        self._budget = budget
+        self._budget = description.budget
         self._next_histogram = dict.fromkeys(_HISTOGRAMS, 0.0)
         layout = {"Return": {"mean and 95% interval": ["Margin", _BAND]}}
         self._pending = [
             Event(wall_time=time.time(), file_version="brain.Event:2"),
             Event(wall_time=time.time(), summary=summaries.custom_scalars(layout)),
         ]
+        settings = encode_settings(description.settings)[0]
+        # Without the first part, which would fix the columns, TensorBoard takes every run's.
+        _, started, _ = summaries.hparams({n: _single(settings[n]) for n in _HYPERPARAMETERS}, {})
+        self._add(0, started)
 
     def add_curves(self, curves: dict[str, Curve]) -> None:
         self.add_means(mean_curves(curves))
@@ -76,18 +80,12 @@ class Board:
         self.add_curves({tag: Curve(end, run.scores[EVALUATED[tag]][:, None]) for tag in scored})
 
     def add_outcome(self, run: Run) -> None:
-        """The hyperparameters with the final scores, and a picture of what was learned."""
+        """The final scores, and a picture of what was learned."""
         from torchtd.pictures import picture
 
-        settings = encode_settings(run.settings)[0]
-        chosen = {name: _single(settings[name]) for name in _HYPERPARAMETERS}
-        metrics = ("greedy_return", "online_return", "rms_error")
-        scores = {f"final/{name}": run.summary[name] for name in metrics}
-        for summary in summaries.hparams(chosen, scores):
-            self._add(0, summary)
-        for tag, score in scores.items():
-            if score is not None:
-                self.add_scalar(tag, self._budget, score)
+        for name in ("greedy_return", "online_return", "rms_error"):
+            if run.summary[name] is not None:
+                self.add_scalar(f"final/{name}", self._budget, run.summary[name])
         if image := picture(run):
             png = io.BytesIO()
             image.save(png, "PNG", compress_level=1)

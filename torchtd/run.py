@@ -46,6 +46,7 @@ class Run:
         self.description, self.execution, self.results = description, execution, results
         self.folder: Path | None = None
         self._judge, self._means = judge, means
+        self._policies: dict[int, np.ndarray] = {}
 
     @property
     def settings(self) -> Settings:
@@ -139,7 +140,11 @@ class Run:
         """The greedy action for one raw observation; the best learner's, unless one is named."""
         row = self.description.observations.encode_one(observation)
         learner = self.best_learner if learner is None else learner
-        return self.description.actions.decode_one(int(self._greedy(learner, row, action_mask)))
+        if action_mask is not None:
+            return self.description.actions.decode_one(int(self._greedy(learner, row, action_mask)))
+        if learner not in self._policies:
+            self._policies[learner] = self._greedy(learner, slice(None)).numpy()
+        return self.description.actions.decode_one(self._policies[learner][row])
 
     def _greedy(self, learner: int, rows: int | slice, mask: Any = None) -> torch.Tensor:
         if self.description.policy is not None:

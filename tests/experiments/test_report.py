@@ -110,7 +110,7 @@ def test_points_at_which_few_learners_ended_an_episode_are_not_drawn_solid():
     (task,) = tasks_of([run])
     figure = figures.learning_curves(task, task.entries, "charts/episodic_return", "")
     solid = next(line for line in figure.axes[0].lines if line.get_linestyle() == "-")
-    few = run.curves["charts/episodic_return"].isnan().sum(0).numpy() > 1
+    few = run.curves["charts/episodic_return"].isnan().sum(0).cpu().numpy() > 1
     assert few.any() and not few.all()
     np.testing.assert_array_equal(np.isnan(solid.get_ydata()), few)
 

@@ -65,7 +65,7 @@ class Study:
             with Folder(folder.path / name).writing(new=False) as own:
                 own.write_settings("run", *run.description.encode())
                 run.write(own)
-                board = Board(own.path, run.description.budget)
+                board = Board(own.path, run.description)
                 if "curves" in run.settings.keep:
                     board.add_curves(run.full_curves)
                 else:

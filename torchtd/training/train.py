@@ -148,7 +148,7 @@ class _LiveLog:
     def __init__(self, batch: Batch, folder: Folder) -> None:
         from torchtd.board import Board
 
-        self.batch, self.board, self.logged = batch, Board(folder.path, batch.plan.budget), 0
+        self.batch, self.board, self.logged = batch, Board(folder.path, batch.plan.description), 0
 
     def update(self) -> None:
         batch, reached = self.batch, self.batch.reached
