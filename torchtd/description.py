@@ -1,4 +1,4 @@
-"""What a run is, apart from its results: all that is known, and saved, before the first step."""
+"""What a run is, apart from its results."""
 
 import json
 import zlib
@@ -13,11 +13,14 @@ from torchtd.envs.mdp import MDP
 from torchtd.envs.spaces import Codec, to_numpy
 from torchtd.settings import Settings
 
+_PLAIN = ("env_id", "path", "time_limit", "episode_cap")
 _LISTED = 64  # the longest array that is written out among the settings
 
 
 @dataclass(frozen=True)
 class Description:
+    """All that is known, and saved, before the first step."""
+
     settings: Settings  # with every default filled in, and the algorithm and env as names
     env_id: str | None  # with `env_kwargs` and no more, makes the env again
     path: str  # whether the model is used, and why
@@ -89,7 +92,14 @@ class Description:
         )
 
 
-_PLAIN = ("env_id", "path", "time_limit", "episode_cap")
+@dataclass(frozen=True)
+class Execution:
+    """How the training went."""
+
+    device: str
+    engine: str
+    train_seconds: float  # in stepping the learners, without evaluating or saving
+    reached: int  # the point in the budget that every learner got to
 
 
 def encode_settings(settings: Settings) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

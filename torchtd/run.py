@@ -1,6 +1,6 @@
 """The result of training."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,25 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtd.curves import EVALUATED, Curve, MeanCurve, mean_curves, mean_over_learners
-from torchtd.description import Description
+from torchtd.curves import EVALUATED, Curve, MeanCurve, mean_curves
+from torchtd.description import Description, Execution
 from torchtd.envs.dynamics import legal_rows
 from torchtd.errors import UsageError
 from torchtd.evaluation import SCORES, Judge
 from torchtd.settings import Settings
-from torchtd.storage import RESULTS, SUMMARY, Folder, without_nan
+from torchtd.storage import RESULTS, SUMMARY, Folder
+from torchtd.summary import summarise
 
 _KEPT_AS = {"q": "tables", "returns": "returns", "lengths": "returns", "curves": "curves"}
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How the training went."""
-
-    device: str
-    engine: str
-    train_seconds: float  # in stepping the learners, without evaluating or saving
-    reached: int  # the point in the budget that every learner got to
 
 
 class Run:
@@ -172,39 +163,7 @@ class Run:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The dict in summary.json. A figure that is not defined is None."""
-        about, results, scores = self.description, self.results, self.scores
-        steps, episodes = int(results["steps"].sum()), int(results["episodes"].sum())
-        truncated = int(results["truncations"].sum())
-        greedy = mean_over_learners(Curve(np.zeros(1), self.greedy_return[:, None]), skip_nan=True)
-        exact_return = float(scores["exact_return"].mean())
-        predicts = about.policy is not None
-        summary = {
-            "algo": self.settings.algo,
-            "env": self.settings.env,
-            "path": about.path,
-            "device": self.execution.device,
-            "engine": self.execution.engine,
-            "n_envs": self.n_envs,
-            "finished": self.finished,
-            "total_steps": steps,
-            "total_episodes": episodes,
-            "train_seconds": self.execution.train_seconds,
-            "greedy_return": float(greedy.mean[0]),
-            "greedy_return_interval": [float(end[0]) for end in greedy.interval],
-            "never_finishes": float(scores["never_finishes"].mean()),
-            "optimal_return": None if predicts else exact_return,
-            "policy_return": exact_return if predicts else None,
-            "online_return": float(results["online_return"].nanmean()),
-            "rms_error": float(scores["rms_error"].mean()),
-            "start_value_bias": float(scores["start_value_bias"].mean()),
-            "time_limit": about.time_limit,
-            "episode_cap": about.episode_cap,
-            "truncated_episodes": truncated,
-            "truncated_share": truncated / episodes if episodes else None,
-            "diverged_learners": int(results["diverged"].sum()),
-            "unrewarded_learners": int((~results["rewarded"]).sum()),
-        }
-        return without_nan(summary)
+        return summarise(self.description, self.execution, self.results | self.scores)
 
     def keeping(self, keep: list[str]) -> "Run":
         """This run with only the per-learner results in `keep`; the rest is reduced first."""

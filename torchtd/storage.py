@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -128,15 +127,6 @@ class Folder:
 
 class CannotSave(UsageError):
     """The disk is full, say."""
-
-
-def without_nan(content: Any) -> Any:
-    """Strict JSON has no NaN or infinity, so a figure that is not defined becomes null."""
-    if isinstance(content, dict):
-        return {key: without_nan(value) for key, value in content.items()}
-    if isinstance(content, list):
-        return [without_nan(value) for value in content]
-    return None if isinstance(content, float) and not math.isfinite(content) else content
 
 
 def _check_origin(path: Path, record: Any) -> None:

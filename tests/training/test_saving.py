@@ -187,7 +187,9 @@ def test_tensorboard_has_the_means_the_band_and_the_histogram(saved):
     by_learner = run.returns.view(20, 200, 2).mean(2).double()
     np.testing.assert_allclose(means, by_learner.mean(0), atol=1e-7)
     high = by_learner.mean(0) + 2.093024 * by_learner.std(0) / 20**0.5  # Student's t, 19 degrees
-    np.testing.assert_allclose([v for _, v in logged["confidence/episodic_return_high"]], high, atol=1e-6)
+    np.testing.assert_allclose(
+        [v for _, v in logged["confidence/episodic_return_high"]], high, atol=1e-6
+    )
     assert [step for step, _ in logged["eval/greedy_return"]] == list(range(40, 401, 40))
     assert logged["eval/greedy_return"][-1][1] == pytest.approx(run.summary["greedy_return"])
     charts = ("episodic_length", "epsilon", "learning_rate", "SPS")

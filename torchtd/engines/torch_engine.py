@@ -5,11 +5,12 @@ an `each`, the axis of length 1 holds the turns.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 
+from torchtd.engines.source import Source
 from torchtd.ops import Program, Table
 from torchtd.ops.program import walk
 from torchtd.ops.tape import Node
@@ -67,11 +68,9 @@ class _Writer:
     def __init__(self, n_envs: int, device: torch.device, graphed: bool) -> None:
         self.n_envs, self.device, self.graphed = n_envs, device, graphed
         self.scope: dict[str, object] = {"torch": torch, "ordered_sums": _ordered_sums}
-        self.lines: list[str] = []
+        self.code = Source()
         self.names: dict[object, str] = {}
         self.mask: str | None = None
-        self.depth = 1
-        self.counter = itertools.count()
 
     def function(self, program: Program) -> Step:
         for register in program.registers:
@@ -81,12 +80,12 @@ class _Writer:
             self.names[register, "home"] = self._bind(home[None])
             # The copy keeps a register's old value apart from the tensor that gets its new one.
             copied = ".clone()" if _is_copied(register, program) else ""
-            self.names[register] = self._assign(self.names[register, "home"] + copied)
+            self.names[register] = self.code.assign(self.names[register, "home"] + copied)
         self._emit(program.nodes)
         for register in (each for each in program.written if each.tensor is not None):
-            self._line(f"{self.names[register, 'home']}.copy_({self.names[register]})")
-        self._line(f"return {self.names.get(program.active)}")
-        exec("\n".join(["def step():", *self.lines]), self.scope)
+            self.code.line(f"{self.names[register, 'home']}.copy_({self.names[register]})")
+        self.code.line(f"return {self.names.get(program.active)}")
+        exec(self.code.function("step()"), self.scope)
         return self.scope["step"]  # type: ignore[return-value]
 
     def _emit(self, nodes: Sequence[Node]) -> None:
@@ -97,19 +96,19 @@ class _Writer:
                     self.names[node] = self._constant(node.detail, node.dtype)
                 case "set":
                     register = self.names[node.detail]
-                    self._line(f"{register} = {self._where_masked(args[0], register)}")
+                    self.code.line(f"{register} = {self._where_masked(args[0], register)}")
                 case "store":
                     index = self._index(node, args[1:])
                     flat = self._bind(node.detail.flat)
-                    self._line(f"{flat}.put_({index}, {args[0]}.expand_as({index}))")
+                    self.code.line(f"{flat}.put_({index}, {args[0]}.expand_as({index}))")
                 case "when" | "while" | "each":
                     self._block(node, args[0])
                 case "again":
-                    self._line(f"{self.mask} = {self.mask} & {args[0]}")
+                    self.code.line(f"{self.mask} = {self.mask} & {args[0]}")
                 case "turn":
                     pass
                 case _:
-                    self.names[node] = self._assign(self._expression(node, args))
+                    self.names[node] = self.code.assign(self._expression(node, args))
 
     def _expression(self, node: Node, args: list[str]) -> str:
         x, real = args[0] if args else "", node.dtype.is_floating_point
@@ -157,24 +156,17 @@ class _Writer:
             ]
             count = min(rows) if self.graphed else f"int({argument}.max())"
             device = self._bind(self.device)
-            turn = self._assign(
+            turn = self.code.assign(
                 f"torch.arange({count}, dtype=torch.int32, device={device})[:, None]"
             )
             self.names[node.body[0]] = turn
             argument = f"({turn} < {argument})"
-        self.mask = self._assign(f"{outside} & {argument}" if outside else argument)
+        self.mask = self.code.assign(f"{outside} & {argument}" if outside else argument)
         skips = node.op == "when" and node.detail and self.device.type == "cpu"
-        with self._under("while" if node.op == "while" else "if" if skips else None):
+        keyword = "while" if node.op == "while" else "if" if skips else None
+        with self.code.under(f"{keyword} {self.mask}.any()") if keyword else nullcontext():
             self._emit(node.body)
         self.mask = outside
-
-    @contextmanager
-    def _under(self, keyword: str | None) -> Iterator[None]:
-        if keyword:
-            self._line(f"{keyword} {self.mask}.any():")
-        self.depth += bool(keyword)
-        yield
-        self.depth -= bool(keyword)
 
     def _index(self, node: Node, place: list[str]) -> str:
         """Offsets into the flat table. Learners that are masked off get its spare row."""
@@ -187,7 +179,7 @@ class _Writer:
         index = self._where_masked(index, self._constant([table.tensor.numel()], torch.int64))
         if node.width > 1:
             index = f"torch.add({index}, {self._constant(range(node.width), torch.int64)})"
-        return self._assign(index)
+        return self.code.assign(index)
 
     def _where_masked(self, chosen: str, other: str) -> str:
         return f"torch.where({self.mask}, {chosen}, {other})" if self.mask else chosen
@@ -201,17 +193,9 @@ class _Writer:
         return self.names[key]
 
     def _bind(self, thing: object) -> str:
-        name = f"bound{next(self.counter)}"
+        name = f"bound{len(self.scope)}"
         self.scope[name] = thing
         return name
-
-    def _assign(self, expression: str) -> str:
-        name = f"v{next(self.counter)}"
-        self._line(f"{name} = {expression}")
-        return name
-
-    def _line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
 
 
 def _is_copied(register: object, program: Program) -> bool:

@@ -1,11 +1,8 @@
 """Translate a program to the source of a Triton kernel, with the time loop inside it."""
 
-import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
+from torchtd.engines.source import Source
 from torchtd.engines.unroll import Unroller
 from torchtd.ops.memory import Register, Table
 from torchtd.ops.program import Program
@@ -38,66 +35,66 @@ def translate(program: Program) -> str:
 class _Emitter(Unroller):
     def __init__(self, lanes: int) -> None:
         super().__init__()
-        self.lanes, self.mask, self.depth = lanes, "present", 1
-        self.lines: list[str] = []
+        self.code, self.lanes, self.mask = Source(), lanes, "present"
         self.names: dict[object, str] = {}
-        self.counter = itertools.count()
 
     def kernel(self, program: Program) -> str:
         parameters = ["n_envs", "per_warp", "most_steps"]
-        self._line(f"lane = tl.arange(0, {self.lanes})")
-        self._line("learner = tl.program_id(0) * per_warp + lane")
-        self._line("present = (lane < per_warp) & (learner < n_envs)")
+        self.code.line(f"lane = tl.arange(0, {self.lanes})")
+        self.code.line("learner = tl.program_id(0) * per_warp + lane")
+        self.code.line("present = (lane < per_warp) & (learner < n_envs)")
         for i, table in enumerate(program.tables):
             parameters += f"table{i}", f"size{i}"
             start = "" if table.shared else f" + learner.to(tl.int64) * size{i}"
-            self.names[table] = self._assign(f"table{i}{start}")
+            self.names[table] = self.code.assign(f"table{i}{start}")
         write_back = []
         for i, register in enumerate(program.registers):
             if register.tensor is None:
                 self.names[register] = self.constant(0, register.dtype)
                 continue
             parameters.append(f"register{i}")
-            name = self._assign(f"tl.load(register{i} + learner, present, other=0)")
+            name = self.code.assign(f"tl.load(register{i} + learner, present, other=0)")
             self.names[register] = name
             if register in program.written:
                 write_back.append(f"tl.store(register{i} + learner, {name}, present)")
-        self._line("left = most_steps")
-        with self._under("while left > 0"):
+        self.code.line("left = most_steps")
+        with self.code.under("while left > 0"):
             self.emit(program.nodes)
-            self._line("left -= 1")
+            self.code.line("left -= 1")
             if program.active:
                 anyone = self._any(f"present & {self.result(program.active)[0]}")
-                self._line(f"left = tl.where({anyone}, left, 0)")
+                self.code.line(f"left = tl.where({anyone}, left, 0)")
         self._synchronize()
         for line in write_back:
-            self._line(line)
-        return "\n".join([f"def kernel({', '.join(parameters)}):", *self.lines, ""])
+            self.code.line(line)
+        return self.code.function(f"kernel({', '.join(parameters)})")
 
     def block(self, node: Node, argument: str) -> None:
         outside = self.mask
         if node.op == "each":
             assert self.lanes == 1
-            count = self._assign(f"tl.max(tl.where({outside}, {argument}, 0))")
-            first = self._assign(f"{count} * 0")
+            count = self.code.assign(f"tl.max(tl.where({outside}, {argument}, 0))")
+            first = self.code.assign(f"{count} * 0")
             self._synchronize()
-            with self._under(f"while {first} < {count}"):
-                turn = self._assign(f"{first} + tl.arange(0, {WARP})")
+            with self.code.under(f"while {first} < {count}"):
+                turn = self.code.assign(f"{first} + tl.arange(0, {WARP})")
                 self.results[node.body[0]] = [turn]
                 self.mask = "turns"
-                self._line(f"turns = {turn} < {count}")
+                self.code.line(f"turns = {turn} < {count}")
                 self.emit(node.body)
-                self._line(f"{first} += {WARP}")
+                self.code.line(f"{first} += {WARP}")
             self.mask = outside
             self._synchronize()
             return
-        self.mask = self._assign(f"{outside} & {argument}")
+        self.mask = self.code.assign(f"{outside} & {argument}")
         if node.op == "while":
-            with self._under(f"while {self._any(self.mask)}"):
+            with self.code.under(f"while {self._any(self.mask)}"):
                 self.emit(node.body)
-                self._line(f"{self.mask} = {self.mask} & {self.result(node.body[-1].args[0])[0]}")
+                self.code.line(
+                    f"{self.mask} = {self.mask} & {self.result(node.body[-1].args[0])[0]}"
+                )
         elif node.detail:
-            with self._under(f"if {self._any(self.mask)}"):
+            with self.code.under(f"if {self._any(self.mask)}"):
                 self.emit(node.body)
         else:
             self.emit(node.body)
@@ -105,7 +102,7 @@ class _Emitter(Unroller):
 
     def constant(self, number: float, dtype: torch.dtype) -> str:
         if not dtype.is_floating_point:
-            return self._assign(f"tl.full([{self.lanes}], {int(number)}, {_TYPES[dtype]})")
+            return self.code.assign(f"tl.full([{self.lanes}], {int(number)}, {_TYPES[dtype]})")
         # Written as bits, since Triton rounds literals to float32 and drops the sign of zero.
         whole = torch.int32 if dtype.itemsize == 4 else torch.int64
         bits = int(torch.tensor(number, dtype=dtype).view(whole))
@@ -114,59 +111,48 @@ class _Emitter(Unroller):
     def binary(self, op: str, dtype: torch.dtype, a: str, b: str) -> str:
         if op == "shift":
             unsigned = f"tl.uint{8 * dtype.itemsize}"
-            return self._assign(f"({a}.to({unsigned}) >> {b}.to({unsigned})).to({_TYPES[dtype]})")
+            return self.code.assign(
+                f"({a}.to({unsigned}) >> {b}.to({unsigned})).to({_TYPES[dtype]})"
+            )
         if op in ("max", "min"):
-            return self._assign(f"tl.{op}imum({a}, {b})")
+            return self.code.assign(f"tl.{op}imum({a}, {b})")
         if op == "div" and dtype == torch.float32:
-            return self._assign(f"tl.div_rn({a}, {b})")  # `/` is approximate in float32
-        return self._assign(f"{a} {_OPERATORS[op]} {b}")
+            return self.code.assign(f"tl.div_rn({a}, {b})")  # `/` is approximate in float32
+        return self.code.assign(f"{a} {_OPERATORS[op]} {b}")
 
     def where(self, condition: str, a: str, b: str) -> str:
-        return self._assign(f"tl.where({condition}, {a}, {b})")
+        return self.code.assign(f"tl.where({condition}, {a}, {b})")
 
     def cast(self, x: str, source: torch.dtype, target: torch.dtype) -> str:
-        return self._assign(f"{x}.to({_TYPES[target]})")
+        return self.code.assign(f"{x}.to({_TYPES[target]})")
 
     def view(self, x: str, target: torch.dtype) -> str:
-        return self._assign(f"{x}.to({_TYPES[target]}, bitcast=True)")
+        return self.code.assign(f"{x}.to({_TYPES[target]}, bitcast=True)")
 
     def load(self, table: Table, offset: str, count: int) -> list[str]:
-        row = self._assign(f"{self.names[table]} + {offset}")
-        return [self._assign(f"tl.load({row} + {i}, {self.mask}, other=0)") for i in range(count)]
+        row = self.code.assign(f"{self.names[table]} + {offset}")
+        return [
+            self.code.assign(f"tl.load({row} + {i}, {self.mask}, other=0)") for i in range(count)
+        ]
 
     def store(self, table: Table, offset: str, entries: list[str]) -> None:
-        row = self._assign(f"{self.names[table]} + {offset}")
+        row = self.code.assign(f"{self.names[table]} + {offset}")
         self._synchronize()
         for i, entry in enumerate(entries):
-            self._line(f"tl.store({row} + {i}, {entry}, {self.mask})")
+            self.code.line(f"tl.store({row} + {i}, {entry}, {self.mask})")
         self._synchronize()
 
     def get(self, register: Register) -> str:
-        return self._assign(self.names[register])
+        return self.code.assign(self.names[register])
 
     def set(self, register: Register, value: str) -> None:
         name = self.names[register]
-        self._line(f"{name} = tl.where({self.mask}, {value}, {name})")
+        self.code.line(f"{name} = tl.where({self.mask}, {value}, {name})")
 
     def _synchronize(self) -> None:
         """Where a warp shares one learner, one thread writes what all of them read."""
         if self.lanes < WARP and self.mask != "turns":
-            self._line("tl.debug_barrier()")
+            self.code.line("tl.debug_barrier()")
 
     def _any(self, lanes: str) -> str:
         return f"tl.max(({lanes}).to(tl.int32)) > 0"
-
-    @contextmanager
-    def _under(self, header: str) -> Iterator[None]:
-        self._line(f"{header}:")
-        self.depth += 1
-        yield
-        self.depth -= 1
-
-    def _assign(self, expression: str) -> str:
-        name = f"v{next(self.counter)}"
-        self._line(f"{name} = {expression}")
-        return name
-
-    def _line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from torchtd.curves import EVALUATED, marks
+from torchtd.description import Execution
 from torchtd.envs.rollouts import greedy_rollouts
 from torchtd.evaluation import Judge
-from torchtd.run import Execution, Run
+from torchtd.run import Run
 from torchtd.training.checks import MOST
 from torchtd.training.learners import Learners
 from torchtd.training.modelled import ModelledEnvs

@@ -5,6 +5,7 @@ import numbers
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchtd.algorithms.schedules import Schedule
 from torchtd.envs.spaces import to_numpy
@@ -82,7 +83,9 @@ def schedule(name: str, value: Any, n_envs: int, budget: int | None) -> Schedule
     return Schedule(kind, start, end, spread(fraction * budget))
 
 
-def initial_table(value: Any, n_envs: int, n_states: int, width: int) -> np.ndarray:
+def initial_table(
+    value: Any, n_envs: int, n_states: int, width: int, real: torch.dtype
+) -> np.ndarray:
     """float64 [1 or n_envs, 1 or S, 1 or A]"""
     given = array("init", value)
     shapes: dict[tuple, tuple] = {(n_envs, n_states): (n_envs, n_states, 1)} if width == 1 else {}
@@ -97,4 +100,6 @@ def initial_table(value: Any, n_envs: int, n_states: int, width: int) -> np.ndar
             f"init has shape {list(given.shape)}. Give a number, or a table of shape "
             f"[{n_states}], [{n_states}, {width}] or [{n_envs}, {n_states}, {width}]."
         )
+    if not np.abs(given).max() <= torch.finfo(real).max:
+        raise UsageError(f"init must be finite in {real}, and {np.abs(given).max()} is not.")
     return given.reshape(shapes[given.shape])
