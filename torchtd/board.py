@@ -3,6 +3,7 @@
 import io
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,8 @@ class Board:
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
-        with self._path.open("ab") as file:
+        # A full disk is reported where it matters, when the run is saved.
+        with suppress(OSError), self._path.open("ab") as file:
             for event in pending:
                 RecordWriter(file).write(event.SerializeToString())
 

@@ -13,7 +13,7 @@ from torchtd.envs.mdp import MDP
 from torchtd.envs.spaces import Codec, to_numpy
 from torchtd.settings import Settings
 
-_PLAIN = ("env_id", "path", "time_limit", "episode_cap")
+_PLAIN = ("env_id", "env_signature", "path", "time_limit", "episode_cap")
 _LISTED = 64  # the longest array that is written out among the settings
 
 
@@ -23,6 +23,7 @@ class Description:
 
     settings: Settings  # with every default filled in, and the algorithm and env as names
     env_id: str | None  # with `env_kwargs` and no more, makes the env again
+    env_signature: str
     path: str  # whether the model is used, and why
     time_limit: int | None
     episode_cap: int

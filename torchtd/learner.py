@@ -7,6 +7,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from torchtd.envs.bridge import to_torch, torch_device
+from torchtd.envs.spaces import to_numpy
 from torchtd.envs.transitions import Transitions
 from torchtd.errors import UsageError
 from torchtd.settings import settings_from
@@ -60,7 +61,9 @@ class Learner:
         info: dict[str, Any],
     ) -> None:
         """Learn from one step: what `act` saw and gave, and all that `envs.step` returned."""
-        step = self._transitions.read(next_observation, reward, terminated, truncated, info)
+        outcome = (self._one_each(to_numpy(part)) for part in (reward, terminated, truncated))
+        reward, terminated, truncated = outcome
+        step = self._transitions.read(next_observation, reward, terminated, truncated, info or {})
         self._one_each(step.next_state)
         state = self._one_each(self._problem.observations.encode(observation))
         self._driver.correct(state, self._one_each(self._problem.actions.encode(action)))
@@ -84,5 +87,7 @@ class Learner:
 
     def _one_each(self, rows: np.ndarray) -> np.ndarray:
         if rows.shape != self._learners.keys.shape:
-            raise UsageError(f"Expected a batch of {len(self._learners.keys)}, not {len(rows)}.")
+            raise UsageError(
+                f"Expected a batch of {len(self._learners.keys)}, not {list(rows.shape)}."
+            )
         return rows

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from torchtd.envs.makers import MakeEnv
+from torchtd.envs.transitions import flat_mask
 from torchtd.errors import UsageError, notice
 from torchtd.files import replacing
 from torchtd.run import Run
@@ -50,11 +51,13 @@ def play(
     A prediction run shows the policy that it evaluated. `env` is needed where the run's env is
     code of your own, which a saved run never loads.
     """
+    if not isinstance(run, Run):
+        raise UsageError("play takes one run, such as torchtd.load gives for a run's folder.")
     episodes = checks.whole("episodes", episodes, 1)
     max_steps = checks.whole("max_steps", max_steps, 1)
-    seed, first = checks.whole("seed", seed, 0, 2**64 - 1), run.settings.first_learner
+    seed = checks.whole("seed", seed, 0, 2**64 - 1)
     if learner is not None:
-        learner = checks.whole("learner", learner, first, first + run.n_envs - 1) - first
+        learner = checks.whole("learner", learner, 0, run.n_envs - 1)
     if gif is not None and Path(gif).suffix.lower() != ".gif":
         raise UsageError(f"The GIF's name must end in .gif, and {gif} does not.")
 
@@ -113,7 +116,9 @@ def _act(
             if about.policy is None:
                 action = run.policy(observation, learner, mask)
             else:
-                chances = about.policy[row] * (1 if mask is None else np.asarray(mask))
+                chances = about.policy[row] * (
+                    1 if mask is None else flat_mask(mask, about.actions.size)
+                )
                 chosen = random.choice(len(chances), p=chances / chances.sum())
                 action = about.actions.decode_one(chosen)
             observation, reward, terminated, truncated, info = env.step(action)

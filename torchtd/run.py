@@ -11,7 +11,8 @@ import torch
 from torchtd.curves import EVALUATED, Curve, MeanCurve, mean_curves
 from torchtd.description import Description, Execution
 from torchtd.envs.dynamics import legal_rows
-from torchtd.errors import UsageError
+from torchtd.envs.transitions import flat_mask
+from torchtd.errors import UsageError, notice
 from torchtd.evaluation import SCORES, Judge
 from torchtd.settings import Settings
 from torchtd.storage import RESULTS, SUMMARY, Folder
@@ -120,6 +121,8 @@ class Run:
     @cached_property
     def best_learner(self) -> int:
         """The one with the highest greedy return."""
+        if self.description.policy is None and self.scores["never_finishes"].isnan().all():
+            notice("This run was stopped before it was scored, so learner 0 stands for the best.")
         return int(self.greedy_return.nan_to_num(-torch.inf).argmax())
 
     @property
@@ -128,11 +131,16 @@ class Run:
         return self._greedy(self.best_learner, slice(None))
 
     def policy(self, observation: Any, learner: int | None = None, action_mask: Any = None) -> Any:
-        """The greedy action for one raw observation; the best learner's, unless one is named."""
+        """The greedy action for one raw observation; the best learner's, unless given a row."""
         row = self.description.observations.encode_one(observation)
         learner = self.best_learner if learner is None else learner
+        if learner not in range(self.n_envs):
+            raise UsageError(f"learner must be a row from 0 to {self.n_envs - 1}, not {learner!r}.")
         if action_mask is not None:
-            return self.description.actions.decode_one(int(self._greedy(learner, row, action_mask)))
+            mask = flat_mask(action_mask, self.description.actions.size)
+            if not mask.any():
+                raise UsageError("The action mask allows no action.")
+            return self.description.actions.decode_one(int(self._greedy(learner, row, mask)))
         if learner not in self._policies:
             self._policies[learner] = self._greedy(learner, slice(None)).numpy()
         return self.description.actions.decode_one(self._policies[learner][row])

@@ -30,7 +30,9 @@ class Folder:
     """Each tensor file names the settings it belongs to, and carries a checksum."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"A run's folder is given by its path, not by {path!r}.")
+        self.path = Path(os.path.expanduser(path))
         self._owner = ""
 
     def __contains__(self, name: str) -> bool:
@@ -126,7 +128,20 @@ class Folder:
 
 
 class CannotSave(UsageError):
-    """The disk is full, say."""
+    """The disk is full, say. `run` is the finished run or study, if one was being saved."""
+
+    run: Any = None
+
+
+@contextmanager
+def holding(result: Any) -> Iterator[None]:
+    """If `result` cannot be saved, the error carries it, so that it is not lost."""
+    try:
+        yield
+    except UsageError as error:
+        failure = CannotSave(*error.args)
+        failure.run = result
+        raise failure from error
 
 
 def _check_origin(path: Path, record: Any) -> None:

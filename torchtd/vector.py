@@ -13,6 +13,7 @@ from torchtd import engines
 from torchtd.envs.bridge import to_torch
 from torchtd.envs.dynamics import dynamics_of
 from torchtd.envs.problem import Problem, resolve
+from torchtd.envs.spaces import to_numpy
 from torchtd.errors import UsageError, unknown
 from torchtd.ops import Memory, Value, when
 from torchtd.ops.memory import require_memory
@@ -77,7 +78,7 @@ class TensorEnv(VectorEnv):
         self._masks = None if mask is None else torch.tensor(mask, dtype=torch.int8, device=device)
         self._reset = engines.build_kernel(self._reset_each, memory, engine)
         self._step = engines.build_kernel(self._step_each, memory, engine)
-        self._seeded = self._started = False
+        self._started = False
 
     def _reset_each(self) -> None:
         self._restart(self._my.restart)
@@ -110,9 +111,11 @@ class TensorEnv(VectorEnv):
     ) -> tuple[Any, dict[str, Any]]:
         """`seed` is one number for all the envs, or a list with one each."""
         mask = (options or {}).get("reset_mask")
+        if mask is not None and (not self._started or np.shape(mask) != (self.num_envs,)):
+            raise UsageError(f"reset_mask is {self.num_envs} booleans, and follows a whole reset.")
         self._my["restart"].copy_(torch.as_tensor(True if mask is None else mask))
-        if seed is not None or not self._seeded:
-            self._seed(seed)
+        if seed is not None or not self._started:
+            self._seed(to_numpy(seed).tolist())
         self._reset()
         self._started = True
         return self._observation("row"), self._info("row")
@@ -127,7 +130,6 @@ class TensorEnv(VectorEnv):
         # Inverted, so that a Learner with the same seed shares no numbers with its env.
         self._streams.rekey(~keys, self._my["restart"])
         self._my["draws"].masked_fill_(self._my["restart"], 0)
-        self._seeded = True
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         my = self._my
@@ -135,7 +137,7 @@ class TensorEnv(VectorEnv):
             self.autoreset_mode is AutoresetMode.DISABLED and my["ended"].any()
         ):
             raise ResetNeeded("Call reset before step.")
-        chosen = self.problem.actions.encode(actions)
+        chosen = self.problem.actions.encode([actions] if isinstance(actions, int) else actions)
         if chosen.shape != (self.num_envs,):
             raise UsageError(f"Give {self.num_envs} actions, one for each env, not {len(chosen)}.")
         my["action"].copy_(torch.from_numpy(chosen))

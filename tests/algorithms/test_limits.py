@@ -22,7 +22,7 @@ def corridor(length, time_limit=None):
 def buffer_rows(algo, mdp, **given):
     settings = Settings(algo=algo, env=mdp, n_envs=2, episodes=3, device="cpu", **given)
     batch = Batch([make_plan(settings, problem_of(settings))])
-    with Session(6, 60, False) as session:
+    with Session(6, 60, False, rescue=print) as session:
         session.drive(batch, None)
     assert batch.finished
     return batch.learners.agent.credit.buffer.tables[0].rows

@@ -45,8 +45,8 @@ def test_a_saved_map_plays_from_its_model_and_loops_are_stopped(tmp_path):
     torchtd.train("sarsa", torchtd.MDP.from_map("S.G"), out=tmp_path, **settings)
     run = torchtd.load(tmp_path)
     run.q[0], run.q[1] = torch.eye(4)[0], torch.eye(4)[1]
-    assert play(run, learner=5)[0].ending == "loops"
-    assert play(run, learner=6, gif=tmp_path / "a.gif")[0][1:] == (2, 2, 1, -2, "terminated")
+    assert play(run, learner=0)[0].ending == "loops"
+    assert play(run, learner=1, gif=tmp_path / "a.gif")[0][1:] == (2, 2, 1, -2, "terminated")
 
 
 def test_an_endless_random_episode_is_cut_short():

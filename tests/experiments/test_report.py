@@ -199,3 +199,22 @@ def test_bad_input(tmp_path):
     ):
         with pytest.raises(torchtd.UsageError, match=message):
             torchtd.report(*sources, out=out)
+
+
+def test_envs_that_share_only_a_name_are_different_tasks():
+    def lake(slippery):
+        return gymnasium.make_vec("FrozenLake-v1", 2, "sync", is_slippery=slippery)
+
+    def scaled(factor):
+        wrap = gymnasium.wrappers.TransformReward
+        return lambda: wrap(gymnasium.make("Taxi-v4"), lambda reward: factor * reward)
+
+    envs = [lake(True), lake(False), lake(True), scaled(1), scaled(2), scaled(1)]
+    runs = [torchtd.train("sarsa", env, n_envs=2, steps=5) for env in envs]
+    numbers = [[entry.number for entry in task.entries] for task in tasks_of(runs)]
+    assert numbers == [[1, 3], [2], [4, 6], [5]]
+
+
+def test_no_seed_is_called_the_best():
+    (task,) = tasks_of([torchtd.train(n_envs=4, steps=50, seed=seed) for seed in range(3)])
+    assert [len(method) for method in task.methods] == [1, 1, 1]

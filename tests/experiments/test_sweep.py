@@ -1,5 +1,6 @@
 """A sweep is its calls of `train`, however it is cut, stopped or shared."""
 
+import signal
 import subprocess
 import sys
 
@@ -98,6 +99,9 @@ def test_two_processes_give_the_same_bits_as_one(keep, tmp_path):
     [
         ({"alpha": []}, "empty list"),
         ({"alpha": [0.1, 0.1]}, "twice"),
+        ({"alpha": [[0.1, 0.2], [0.3, 0.4]], "n_envs": 2}, "flat list"),
+        ({"init": [0, [1, 2]]}, "flat list"),
+        ({"n_envs": 10**5, "keep": [], "snapshots": range(1000)}, "GB of memory"),
         ({"alpha": [0.1, 7]}, "alpha must be"),
         ({"algo": ["sarsa", "q_learning"], "lam": [0.5]}, "does not use lam"),
         ({"n_envs": 10**9, "keep": ["tables"]}, "GB of memory"),
@@ -107,3 +111,16 @@ def test_a_bad_grid_is_refused_before_any_cell_runs(settings, message, tmp_path)
     with pytest.raises(torchtd.UsageError, match=message):
         torchtd.sweep(**settings, out=tmp_path / "sweep")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_signal_while_the_cells_are_written_loses_none(tmp_path, monkeypatch):
+    write = torchtd.Run.write
+
+    def signalling(run, folder):
+        signal.raise_signal(signal.SIGTERM)
+        write(run, folder)
+
+    monkeypatch.setattr(torchtd.Run, "write", signalling)
+    with pytest.raises(torchtd.Interrupted):
+        torchtd.sweep(alpha=np.float32([0.1, 0.5]), n_envs=2, steps=9, out=tmp_path)
+    assert torchtd.load(tmp_path).select(alpha=0.1).q.any()

@@ -45,9 +45,8 @@ def saved(tmp_path):
         "Exported steps\n\n" + CLEAN,
         "Exported steps,,,,,\n,,,,,\nBy episode,,,,,\n" + CLEAN,
         CLEAN.replace(",", ", "),
-        CLEAN.replace("true\n", "true\n  \n"),
         CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", "\t").replace("end", "(1, 2, 3, 4, 5, 6, 7, 8)"),
+        CLEAN.replace(",", "\t").replace("false", "no").replace("end", "(1, 2, 3, 4, 5, 6, 7, 8)"),
     ],
 )
 def test_dialects_give_the_clean_result(saved, text):
@@ -67,7 +66,8 @@ def test_dialects_give_the_clean_result(saved, text):
         (",2,", ",,", "'reward' is empty in row 3"),
         (",2,", ",two,", "'reward' holds 'two' in row 3"),
         (",2,", ",inf,", "'reward' holds 'inf' in row 3"),
-        (",2,NA,false", "", "'reward' is empty in row 3"),
+        (",2,NA,false", "", "as many cells as the header"),
+        ("NA,false", "NA,false,5", "as many cells as the header"),
         ("1,7,", "1,,", "'state' is empty in row 3"),
         ("NA,false", "NA,maybe", "'terminated' holds 'maybe' in row 3"),
         ("NA,false", "NA,", "'terminated' is empty in row 3"),
@@ -173,3 +173,22 @@ def test_binned_labels_are_saved_and_times_are_no_rewards(tmp_path):
 def test_a_comma_that_could_mark_thousands_is_refused(saved):
     with pytest.raises(UsageError, match="'reward' holds '1,500' in row 1"):
         fit(saved("episode;state;reward;terminated\n1;A;1,500;true\n"))
+
+
+def test_rows_longer_than_the_header_lose_no_cells(saved):
+    with pytest.raises(UsageError, match="no column"):
+        fit(saved("episode,state,terminated,reward\n1,a,1,1,5\n2,b,1,2,75\n"))
+
+
+def test_tuples_in_a_tab_separated_file_stay_whole(saved):
+    rows = "".join(f"{episode}\t(0, 1, 2, 3, 4)\t1\tTrue\n" for episode in range(50))
+    assert fit(saved("episode\tstate\treward\tterminated\n" + rows)).value("(0, 1, 2, 3, 4)") == 1
+
+
+def test_abandoning_is_worse_than_a_long_way_round_that_no_one_episode_shows():
+    rows = [(0, "s", "quit", -1, "z", False)]
+    rows += [(1 + step // 3, "s", "go", -1, "s", False) for step in range(300)]
+    rows += [(200 + episode, "s", "go", -1, "end", True) for episode in range(30)]
+    log = pd.DataFrame(rows, columns=CLEAN.split()[0].split(","))
+    result = fit(log, "q_learning", gamma=1)
+    assert (result.action("s"), result.value("s")) == ("go", pytest.approx(-330 / 30))

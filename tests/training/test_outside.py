@@ -114,3 +114,32 @@ def test_a_learner_refuses_what_would_corrupt_its_table():
         learner.act(torch.tensor([0, 500]))
     with pytest.raises(ValueError, match="batch of 2"):
         learner.act(torch.tensor([0]))
+    with pytest.raises(ValueError, match="batch of 2"):
+        learner.update([0, 0], [0, 0], [-1.0], [1, 1], [False] * 2, [False] * 2, {})
+
+
+def test_mountain_car_learns_through_bins():
+    settings = {"bins": 12, "epsilon": 0, "n_envs": 4, "steps": 60_000, "engine": "numba"}
+    run = torchtd.train("sarsa_lambda", "MountainCar-v0", **settings)
+    assert run.greedy_return.max() > -180  # it earns -200 until it reaches the flag
+    log = torchtd.collect("MountainCar-v0", run, episodes=5)
+    assert log.terminated.any()
+    with pytest.raises(ValueError, match="learned with bins"):
+        torchtd.collect("MountainCar-v0", run, bins=[6, 24])
+
+
+def test_async_copies_may_have_different_time_limits():
+    makers = [lambda n=n: gymnasium.make("CliffWalking-v1", max_episode_steps=n) for n in (5, 50)]
+    envs = gymnasium.vector.AsyncVectorEnv(makers)
+    run = torchtd.train("q_learning", envs, steps=5000, alpha=0.5, engine="numba")
+    envs.close()
+    assert run.greedy_return.tolist() == [-5, -13]
+
+
+def test_the_policy_takes_a_mask_in_either_form_and_checks_it():
+    run = torchtd.train("q_learning", "CliffWalking-v1", n_envs=2, steps=5)
+    assert run.policy(36, action_mask=[0, 0, 1, 0]) == 2
+    assert run.policy(36, action_mask=(np.array([0, 1]), np.array([0, 1]))) == 3
+    for wrong in ({"action_mask": [1]}, {"action_mask": [0] * 4}, {"learner": 2}):
+        with pytest.raises(torchtd.UsageError):
+            run.policy(36, **wrong)

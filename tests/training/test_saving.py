@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from fractions import Fraction
 from pathlib import Path
 
 import gymnasium
@@ -14,6 +15,7 @@ import torch
 from support import assert_same_learning, random_mdp, same_bits, scalars, stop_after
 
 import torchtd
+from torchtd.evaluation import Judge
 from torchtd.rules import row_max
 
 SMALL = {"n_envs": 20, "episodes": 400, "evaluations": 10, "snapshots": [100, 300]}
@@ -170,8 +172,9 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch, capl
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        with pytest.raises(torchtd.UsageError, match="No space left"):
+        with pytest.raises(torchtd.UsageError, match="No space left") as failure:
             torchtd.train(resume=tmp_path, checkpoint_seconds=0)
+    assert failure.value.run.finished
     assert "No checkpoint was taken" in caplog.text
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == good
     assert not list(tmp_path.glob(".*partial"))
@@ -203,3 +206,28 @@ def test_tensorboard_has_the_means_the_band_and_the_histogram(saved):
     events = EventAccumulator(str(saved)).Reload()
     assert events.Histograms("learners/episodic_return")[-1].histogram_value.num == 20
     assert b"sarsa" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+
+
+def test_a_signal_that_a_library_swallows_or_mangles_still_saves(tmp_path, monkeypatch):
+    def score(judge, q):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)  # an impatient second press
+            raise RuntimeError("as a compiler's callback does") from None
+
+    with monkeypatch.context() as patch, pytest.raises(torchtd.Interrupted):
+        patch.setattr(Judge, "score", score)
+        torchtd.train(out=tmp_path, **SMALL)
+    assert torchtd.load(tmp_path).q.any()
+    assert_same_learning(torchtd.train(resume=tmp_path), torchtd.train(**SMALL))
+
+
+def test_settings_are_saved_as_numbers_whatever_held_them(tmp_path, monkeypatch):
+    alphas = np.linspace(0.1, 1, 70)
+    odd = {"n_envs": 70, "steps": 90, "n_step": range(1, 71), "gamma": Fraction(9, 10)}
+    run = interrupted(monkeypatch, 1, "n_step_sarsa", alpha=alphas, out=tmp_path, **odd)
+    listed, alphas[:] = alphas.tolist(), 0
+    assert run.settings.alpha.tolist() == listed
+    resumed = torchtd.train(resume=tmp_path, alpha=listed)
+    assert_same_learning(resumed, torchtd.train("n_step_sarsa", alpha=listed, **odd))

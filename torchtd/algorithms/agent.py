@@ -76,6 +76,7 @@ class Agent:
         return self.q.table.tensor.unflatten(1, (self.n_states, -1))
 
     def act(self, state: Value) -> Value:
+        state = state.below(self.n_states)
         if not self.needs.next_action:
             return self._choose(state, Purpose.EXPLORE, Purpose.CHOOSE)
         with when(self.clock.now.age == 0):
@@ -86,11 +87,12 @@ class Agent:
         q, draws, rate = self.q, self.clock.draws, self.policy.rate
         if self.needs.second_table:
             q = replace(q, side=(draws.bits(Purpose.COIN) < 0).to(torch.int32))
+        next_state = step.next_state.below(self.n_states)
         exploration = rate.at(step.state, uncounted=1) if rate else 0.0
         if rate:
             rate.count(step.state)
         if self.needs.next_action:
-            next_action = self._choose(step.next_state, Purpose.EXPLORE_NEXT, Purpose.CHOOSE_NEXT)
+            next_action = self._choose(next_state, Purpose.EXPLORE_NEXT, Purpose.CHOOSE_NEXT)
             self.my.next_action = next_action
         else:
             next_action = constant(0, torch.int32)
@@ -99,7 +101,7 @@ class Agent:
             state=step.state.below(self.n_states),
             action=action.below(q.table.width),
             reward=step.reward,
-            next_state=step.next_state.below(self.n_states),
+            next_state=next_state,
             next_action=next_action.below(q.table.width),
             discount=where(step.terminated, 0, self.credit.gamma.value),
             ended=step.terminated | step.truncated,

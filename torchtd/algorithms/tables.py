@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from torchtd.ops import Operand, Table, Value, constant, where
+from torchtd.ops import Operand, Table, Value, constant, maximum, where
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ def scatter_add(q: Estimates, state: Value, action: Value, amount: Value) -> Non
 
 def legal(q: Estimates, state: Value) -> Value:
     """Which actions `state` allows, bool [n_envs, A]."""
+    q.row_of(state)  # refuses what is not a state
     return constant([True] * q.table.width, torch.bool) if q.legal is None else q.legal[state]
 
 
@@ -86,7 +87,10 @@ def row_max(q: Estimates, state: Value) -> Value:
 
 def argmax(q: Estimates, state: Value, tie_break: Value) -> Value:
     """A best legal action, each of them equally often."""
-    return draw(best_of(q, state, row(q, state)), tie_break)
+    uniform = maximum(
+        where(constant(1, q.table.dtype) > tie_break, tie_break, 1 - 2**-24), 0
+    )  # whatever a rule passes
+    return draw(best_of(q, state, row(q, state)), uniform)
 
 
 def expectation(probabilities: Value, values: Value) -> Value:

@@ -65,7 +65,10 @@ def read_map(source: MapSource) -> Grid:
     """The grid drawn in a file, in a text, or in a list of lines."""
     name = "The map"
     if not isinstance(source, str | os.PathLike):
-        text = "\n".join(source)
+        try:
+            text = "\n".join("".join(np.asarray(line).astype(str).flat) for line in source)
+        except TypeError as error:
+            raise UsageError(f"A map is a path, a text or its lines, not {source!r}.") from error
     elif isinstance(source, str) and ("\n" in source or not _FOREIGN.search(source)):
         text = source
     else:

@@ -1,7 +1,9 @@
 """From an id or a function, with its keywords, to a function that makes the env."""
 
+import hashlib
 import importlib
 import inspect
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -98,3 +100,18 @@ def _with_limit(env: Any, limit: int | None) -> gymnasium.Env:
         if type(wrapper) is not TimeLimit:
             wrapper.env, env = env, wrapper
     return env if limit is None else TimeLimit(env, limit)
+
+
+def digest(description: Any) -> str:
+    """A short hash of plain data, in which a function counts by its code and what it captures."""
+
+    def plain(thing: Any) -> Any:
+        if inspect.iscode(thing):
+            return [thing.co_code.hex(), thing.co_consts, thing.co_names]
+        if inspect.isfunction(thing):
+            captured = inspect.getclosurevars(thing).nonlocals.values()
+            return [thing.__code__, thing.__defaults__, [v for v in captured if not callable(v)]]
+        return thing.tolist() if hasattr(thing, "tolist") else type(thing).__name__
+
+    text = json.dumps(description, default=plain, skipkeys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -81,6 +81,10 @@ def from_flat(
         n_states = int(max(state.max(), next_state.max())) + 1
     if n_actions is None:
         n_actions = int(action.max()) + 1
+    if not all(isinstance(size, int | np.integer) for size in (n_states, n_actions)):
+        raise UsageError(
+            f"n_states and n_actions must be integers, not {n_states!r}, {n_actions!r}."
+        )
     if n_states * n_actions > MAX_PAIRS:
         raise UsageError(
             f"{n_states:,} states × {n_actions:,} actions is over the limit of {MAX_PAIRS:,} "
@@ -220,7 +224,7 @@ def _terminal_mask(terminal: Any, n_states: int) -> np.ndarray:
         return given
     mask = np.isin(np.arange(n_states), given)
     # A repeated state is most likely a mask of zeros and ones, which must not be read as states.
-    if given.dtype == bool or mask.sum() != given.size:
+    if given.dtype == bool or mask.sum() != given.size or (mask.all() and n_states == 2):
         raise UsageError(
             f"terminal must list distinct states from 0 to {n_states - 1}, or be {n_states} "
             f"booleans; got {given}."

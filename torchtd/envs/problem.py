@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from torchtd.envs import textbook, trust
 from torchtd.envs.bridge import Bridge, require_distinct, vectorise
-from torchtd.envs.makers import LIMIT, MakeEnv, check_keywords, find_spec, maker
+from torchtd.envs.makers import LIMIT, MakeEnv, check_keywords, digest, find_spec, maker
 from torchtd.envs.mdp import MDP
 from torchtd.envs.spaces import Codec
 from torchtd.envs.transitions import NO_MASK, autoreset_mode
@@ -36,6 +36,7 @@ class Problem:
     action_mask: bool = False
     masked: bool = False  # whether a Bridge gives legal actions
     n_envs: int | None = None  # fixed by a user's VectorEnv
+    signature: str = ""  # tells apart envs of one name, as far as they show what they are
     make_env: MakeEnv | None = field(default=None, repr=False)
     vector_env: VectorEnv | None = field(default=None, repr=False)
 
@@ -94,7 +95,8 @@ def resolve(
     if callable(env):
         name = getattr(env, "__name__", type(env).__name__)
         check_keywords(name, env, kwargs)
-        return _from_maker(None, maker(name, env, kwargs), bins, action_mask, trust_model)
+        problem = _from_maker(None, maker(name, env, kwargs), bins, action_mask, trust_model)
+        return replace(problem, signature=digest([problem.signature, env]))
     raise UsageError(
         "env must be a Gymnasium id, a map's path, a function that returns an env, a VectorEnv "
         f"or a torchtd.MDP; got {type(env).__name__}."
@@ -191,6 +193,7 @@ def _from_vector_env(
     autoreset_mode(envs)
     if action_mask and "action_mask" not in envs.reset()[1]:
         raise UsageError(NO_MASK)
+    signature = _signature(core)
     name, limit, masked = _name(core), getattr(core, LIMIT, None), False
     if isinstance(own, Problem):
         name, limit, masked = own.name, own.time_limit, own.masked
@@ -200,8 +203,11 @@ def _from_vector_env(
             require_distinct(copies)
         else:
             # Asking a worker for an attribute that it lacks would shut it down.
-            with core.env_fns[0]() as sample:
-                copies = [sample]
+            copies = []
+            for make in core.env_fns:
+                with make() as sample:
+                    copies.append(sample)
+        signature = _signature(copies[0])
         limits = [trust.time_limit_of(env) or 0 for env in copies]
         limit = max(limits) if all(limits) else None
         name, masked = _name(copies[0]), all(map(_has_illegal_actions, copies))
@@ -216,6 +222,7 @@ def _from_vector_env(
         masked or action_mask,
         envs.num_envs,
         vector_env=envs,
+        signature=digest([repr(envs), signature] if core is not envs else signature),
     )
 
 
@@ -231,6 +238,7 @@ def _describe(env: gymnasium.Env, name: str | None, bins: Any, make_env: MakeEnv
         trust.time_limit_of(env),
         masked=_has_illegal_actions(env),
         make_env=make_env,
+        signature=digest(_signature(env)),
     )
 
 
@@ -248,6 +256,11 @@ def _has_mask(mdp: MDP) -> bool:
 
 def _has_illegal_actions(env: gymnasium.Env) -> bool:
     return isinstance(env.unwrapped, MDP) and env.unwrapped.restricted
+
+
+def _signature(env: Any) -> list[Any]:
+    spec = env.unwrapped.spec
+    return [type(env).__name__, str(env), spec and spec.kwargs]
 
 
 def _name(env: Any) -> str:

@@ -122,7 +122,7 @@ class Transitions:
             return None
         given = to_numpy(info.get("action_mask", np.zeros(self._shape, bool)))
         if given.dtype == object:
-            given = np.array([self._flatten(mask) for mask in given])
+            given = np.array([flat_mask(mask, self._shape[1]) for mask in given])
         if given.shape != self._shape:
             raise UsageError(
                 f'info["action_mask"] has shape {given.shape[1:]}, but must have one entry for '
@@ -139,8 +139,12 @@ class Transitions:
             legal[~usable] = True
         return legal
 
-    def _flatten(self, mask: Any) -> np.ndarray:
-        """bool [A], from a list, or from MultiDiscrete's one mask for each dimension."""
-        if mask is None:
-            return np.zeros(self._shape[1], bool)
-        return np.ravel(reduce(np.logical_and.outer, mask) if np.ndim(mask[0]) else mask)
+
+def flat_mask(mask: Any, n_actions: int) -> np.ndarray:
+    """bool [A], from a list, or from MultiDiscrete's one mask for each dimension."""
+    if mask is None:
+        return np.zeros(n_actions, bool)
+    flat = reduce(np.logical_and.outer, mask) if np.ndim(mask[0]) else to_numpy(mask)
+    if flat.size != n_actions:
+        raise UsageError(f"An action mask must have one entry for each of the {n_actions} actions.")
+    return flat.ravel() != 0

@@ -103,7 +103,9 @@ def solve_mdp(mdp: "MDP", gamma: float, probabilities: np.ndarray | None = None)
     copies: dict[str, Any] = {
         name: value.clone() for name, value in vars(solution).items() if torch.is_tensor(value)
     }
-    return dataclasses.replace(solution, _return=lambda: solution.expected_return, **copies)
+    return dataclasses.replace(
+        solution, _return=partial(getattr, solution, "expected_return"), **copies
+    )
 
 
 def _check_gamma(gamma: Any) -> None:

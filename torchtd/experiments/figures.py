@@ -218,13 +218,11 @@ def _skip_first_depths(panel: Axes, means: list[np.ndarray], exact: list[float])
 
 def _exact_lines(task: Task, draw: Any) -> dict[str, Line2D]:
     returns = task.exact_returns
-    if not 0 < len(returns) <= 4:
+    if not returns:
         return {}
-    lines = [draw(value, **_EXACT) for value in returns]
+    # Each discount has its own optimal policy; the line is the best that any of them earns.
     name = "the policy's exact return" if task.predicts else "exact optimum"
-    return {
-        f"{name} ({', '.join(f'{value:.4g}' for value in returns).replace('-', '−')})": lines[0]
-    }
+    return {f"{name} ({max(returns):.4g})".replace("-", "−"): draw(max(returns), **_EXACT)}
 
 
 def _look(index: int) -> dict[str, Any]:

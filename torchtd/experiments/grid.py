@@ -18,8 +18,12 @@ def split_axes(given: dict[str, Any]) -> tuple[dict[str, list], dict[str, Any]]:
     for name in (name for name in AXES if name in given):
         value = given[name]
         is_list = isinstance(value, list | tuple | range)
-        # For init, only a flat list is an axis. An array is a table.
-        if (is_list and np.ndim(value) == 1) if name == "init" else (is_list or np.ndim(value)):
+        # For init an array is a table, and so is a list of lists.
+        if name == "init" and not (is_list and any(np.ndim(each) == 0 for each in value)):
+            continue
+        if is_list or np.ndim(value):
+            if any(np.ndim(each) for each in value):
+                raise UsageError(f"In a sweep, {name} is one value or a flat list of values.")
             axes[name] = [each.item() if hasattr(each, "item") else each for each in value]
     for name, values in axes.items():
         if not values:

@@ -31,10 +31,13 @@ class Progress:
                     taken.update(numbers)
         self._saved = set(self.done)
 
-    def waiting(self) -> list[int]:
-        """The pieces that have not begun."""
+    def share(self, n_shards: int) -> list[int]:
+        """The pieces that this shard is to finish. It lets go of the others' waves."""
         begun = set(self.done).union(*(numbers for numbers, _ in self.under_way))
-        return [number for number in range(len(self.pieces)) if number not in begun]
+        waiting = [number for number in range(len(self.pieces)) if number not in begun]
+        self.under_way = self.under_way[self.rank :: n_shards]
+        resumed = [number for numbers, _ in self.under_way for number in numbers]
+        return resumed + waiting[self.rank :: n_shards]
 
     def save(self) -> None:
         """Write what has finished since the last time, and the current wave as it stands."""

@@ -87,10 +87,11 @@ def merit(sample: Sample, sign: int = 1) -> tuple[float, float]:
 
 
 def choose(samples: Sequence[Sample], sign: int = 1) -> int | None:
-    """The best one's place, or None without learners both to choose on and to hold out.
+    """The best one's place, or None without scores to choose on and learners to hold out.
 
     The largest of several noisy means is too large, so score the choice on `held_out`.
     """
     if any(len(sample.values) < 2 for sample in samples):
         return None
-    return max(range(len(samples)), key=lambda index: merit(samples[index], sign))
+    best = max(range(len(samples)), key=lambda index: merit(samples[index], sign))
+    return best if merit(samples[best], sign)[0] else None

@@ -83,7 +83,7 @@ def _matches(actual: Any, wanted: Any) -> bool:
     """A setting that the algorithm does not use matches anything."""
     actual, wanted = as_json(actual), as_json(wanted)
     if isinstance(actual, float) and isinstance(wanted, int | float):
-        return math.isclose(actual, wanted, rel_tol=1e-12)  # np.arange(…) gives 0.30000000000000004
+        return math.isclose(actual, wanted, rel_tol=2e-7)  # a grid may have come in float32
     return actual is None or actual == wanted
 
 

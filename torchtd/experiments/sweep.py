@@ -1,7 +1,6 @@
 """`sweep`: a grid of algorithms and settings, laid along the learner axis."""
 
 import itertools
-import os
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from torchtd.experiments.shards import Shards
 from torchtd.experiments.study import Study, load
 from torchtd.ops.memory import free_memory, require_memory
 from torchtd.settings import KEEPABLE, settings_from
-from torchtd.storage import SETTINGS, SUMMARY, Folder
+from torchtd.storage import SETTINGS, SUMMARY, Folder, holding
 from torchtd.training.batch import Batch
 from torchtd.training.plan import Plan, make_plan, problem_of
 from torchtd.training.resuming import resumed_plan
@@ -45,7 +44,7 @@ def sweep(
     """
     given, shards = given_settings(algo, env, out, resume, settings), Shards()
     path = resume if out is None else out
-    folder = None if path is None else Folder(shards.agree(os.fspath(path)))
+    folder = None if path is None else Folder(shards.agree(str(Folder(path).path)))
     if folder and resume is not None:
         axes, plans = _resumed_plans(folder, given)
         if SUMMARY in folder:
@@ -72,16 +71,25 @@ def sweep(
             folder = folder if SETTINGS in folder and folder.read_settings() else None
         state = Progress(list(itertools.chain(*pieces)), folder, shards.rank)
         shards.wait_for_all()
-        try:
-            _train(state, shards, progress and shards.rank == 0)
-        except Interrupted as interrupt:
-            state.save()
-            interrupt.run = Study(axes, _finished_cells(plans, pieces, state))
-            raise
-        study = Study(axes, _finished_cells(plans, pieces, state) if shards.rank == 0 else [])
-        if folder and shards.rank == 0:
-            study.write(folder)
-            state.clear()
+        share = state.share(shards.count)
+        study = Study(axes, [])
+
+        def rescue(interrupt: Interrupted) -> None:
+            interrupt.run = study
+            try:
+                state.save()
+            finally:
+                study.runs += _finished_cells(plans, pieces, state)
+
+        total = sum(state.pieces[number].n_envs for number in share) * plans[0].budget
+        seconds = plans[0].settings.checkpoint_seconds
+        with Session(total, seconds, progress and shards.rank == 0, rescue) as session:
+            _train(state, share, shards, session)
+            with session.undisturbed(), holding(study):
+                study.runs += _finished_cells(plans, pieces, state) if shards.rank == 0 else []
+                if folder and shards.rank == 0:
+                    study.write(folder)
+                    state.clear()
     report_trouble(study.runs)
     return study
 
@@ -105,7 +113,8 @@ def _plans(given: dict[str, Any], shards: Shards, logged: bool) -> tuple[dict, l
 
 def _kept_bytes(plans: list[Plan], keep: list[str]) -> int:
     return sum(
-        plan.n_envs * (sum(plan.bytes_per_learner[part] for part in keep) + _ALWAYS_KEPT_BYTES)
+        plan.n_envs
+        * (sum(plan.bytes_per_learner[part] for part in (*keep, "snapshots")) + _ALWAYS_KEPT_BYTES)
         for plan in plans
     )
 
@@ -137,31 +146,30 @@ def _resumed_plans(folder: Folder, given: dict[str, Any]) -> tuple[dict, list[Pl
     return record["axes"], list(itertools.starmap(resumed_plan, zip(saved, repeated, strict=True)))
 
 
-def _train(state: Progress, shards: Shards, progress: bool) -> None:
-    """Finish this shard's pieces and bring them to rank 0."""
+def _train(state: Progress, share: list[int], shards: Shards, session: Session) -> None:
+    """Finish the pieces in this shard's `share`, and bring them to rank 0."""
     pieces = state.pieces
-    resumed = state.under_way[shards.rank :: shards.count]
-    fresh = {number: pieces[number] for number in state.waiting()[shards.rank :: shards.count]}
-    state.under_way = []
-    mine = [*fresh, *(number for numbers, _ in resumed for number in numbers)]
-    total = sum(pieces[number].n_envs for number in mine) * pieces[0].budget
     # Scores are taken where the tables are, unless nobody may ever ask for them.
     scored = bool(state.folder or shards.count > 1 or pieces[0].problem.vector_env)
-    with Session(total, pieces[0].settings.checkpoint_seconds, progress) as session:
-        for numbers, saved in itertools.chain(resumed, ((w, {}) for w in waves.waves(fresh))):
-            plans = [pieces[number] for number in numbers]
-            batch = Batch(plans)
-            if saved:
-                batch.restore(saved)
-            state.current = numbers, batch
-            session.drive(batch, state.save)
-            state.done |= zip(numbers, waves.split(batch, plans, scored), strict=True)
-            state.current = None
-            del batch  # before the next one is made
-        if shards.rank:
-            shards.hand_in(*state.pack(mine))
-        for rank in range(1, 1 if shards.rank else shards.count):
-            state.unpack(*shards.collect(rank))
+    begun = {number for numbers, _ in state.under_way for number in numbers}
+    fresh = waves.waves({number: pieces[number] for number in share if number not in begun})
+    for numbers, saved in itertools.chain(state.under_way, ((wave, {}) for wave in fresh)):
+        plans = [pieces[number] for number in numbers]
+        batch = Batch(plans)
+        if saved:
+            batch.restore(saved)
+            saved.clear()
+        state.current = numbers, batch
+        session.drive(batch, state.save)
+        state.done |= zip(numbers, waves.split(batch, plans, scored), strict=True)
+        state.current = None
+        del batch  # before the next one is made
+    if shards.count > 1:
+        state.save()  # the wait for the others may be long
+    if shards.rank:
+        shards.hand_in(*state.pack(share))
+    for rank in range(1, 1 if shards.rank else shards.count):
+        state.unpack(*shards.collect(rank))
 
 
 def _finished_cells(plans: list[Plan], pieces: list[list[Plan]], state: Progress) -> list:

@@ -14,7 +14,8 @@ from torchtd.experiments.statistics import Sample
 from torchtd.run import Run
 
 TUNABLE = tuple(reversed(AXES[1:]))
-NAMING = (*TUNABLE, "action_mask", "bins", "dtype", "seed", "first_learner")
+_LEARNING, _LUCK = (*TUNABLE, "action_mask", "bins", "dtype"), ("seed", "first_learner")
+NAMING = (*_LEARNING, *_LUCK)
 T = TypeVar("T")
 
 
@@ -124,7 +125,8 @@ def _task_key(entry: Entry) -> str:
     about, settings = entry.run.description, entry.settings
     key = [settings["env"], settings["env_kwargs"] or None, about.time_limit]
     if about.env_id is None:  # two envs may then have one name
-        key.append({name: crc for name, crc in entry.arrays.items() if name.startswith("mdp/")})
+        model = {name: crc for name, crc in entry.arrays.items() if name.startswith("mdp/")}
+        key.append(model or about.env_signature)
     if about.policy is not None:
         key += [entry.arrays["policy"], settings["gamma"]]
     return json.dumps(key, sort_keys=True)
@@ -148,6 +150,12 @@ def _name(entries: list[Entry]) -> None:
         entry.method = settings["algo"] + ("" if one_budget else f", {entry.budget}")
         own = (f"{name}={brief(settings[name])}" for name in telling if settings[name] is not None)
         entry.label = ", ".join([entry.method, *own])
+    # Runs that differ only in their random numbers are repeats, of which none is the best.
+    for method in grouped(entries, lambda entry: entry.method):
+        if len(grouped(method, lambda e: str([e.settings[n] for n in _LEARNING]))) < len(method):
+            for entry in method:
+                luck = (name for name in _LUCK if name in telling)
+                entry.method += "".join(f", {name}={entry.settings[name]}" for name in luck)
     counts = Counter(entry.label for entry in entries)
     for entry in entries:
         if counts[entry.label] > 1:

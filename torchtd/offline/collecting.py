@@ -20,6 +20,7 @@ from torchtd.exact import policy_table
 from torchtd.ops import Memory, Value, when
 from torchtd.ops.memory import free_memory
 from torchtd.ops.rng import Purpose, learner_keys
+from torchtd.run import Run
 from torchtd.training.checks import per_learner, whole
 
 _LANES, _PYTHON_LANES, _STEPS_PER_LAUNCH = 1024, 16, 256
@@ -60,7 +61,12 @@ def collect(
     """
     episodes, seed = whole("episodes", episodes, 1), whole("seed", seed, 0, 2**64 - 1)
     epsilon = float(per_learner("epsilon", epsilon, 1)[0])
+    learned_on = policy.description.observations if isinstance(policy, Run) else None
+    if learned_on and bins is None:
+        bins = learned_on.bins
     problem = resolve(env, env_kwargs, bins=bins, action_mask=action_mask, trust_model=trust_model)
+    if learned_on and learned_on.bins != problem.observations.bins:
+        raise UsageError(f"The policy was learned with bins={learned_on.bins}. Leave bins out.")
     shape = problem.observations.size, problem.actions.size
     place, engine = engines.choose(device, engine, shape[1])
     legal = legal_rows(problem.mdp) if problem.mdp else None

@@ -155,6 +155,8 @@ class Control(Estimator):
         self.bounds = worst * horizon, best * horizon
         # At γ = 1 a loop that pays nothing would keep any value that was once too high.
         self.start: np.ndarray | float = 1000 * worst * len(log.state) if self.gamma == 1 else 0
+        if self.gamma == 1 and worst < 0 and batch.unknown_steps:
+            self._lower_bound(shares, sweeper, floor=worst * len(log.state))
         _, q, limit = self._solve(shares, sweeper, _TOLERANCE)
         settled = self._settled(limit)
         if self.gamma < 1:
@@ -166,6 +168,19 @@ class Control(Estimator):
         if self.gamma == 1:
             keys.insert(1, batch.nearness_to_end(shares.discount[:, 0], is_best[:, 0]))
         self.choice = np.lexsort(keys)[batch.first_pair]  # [S]: the recommended pairs
+
+    def _lower_bound(self, shares: Shares, sweeper: Sweeper, floor: float) -> None:
+        """Loops can cost more than any one episode, and giving up must stay worse than they are."""
+
+        def beats(bound: float) -> np.ndarray:
+            self.bounds = bound, self.bounds[1]
+            q = self._solve(shares, sweeper, self.resample_tolerance)[1]
+            return self._best(q, _TIE)[0][:, 0] > bound
+
+        bound = self.bounds[0]
+        can_end = beats(min(floor, bound))
+        while not beats(bound)[can_end].all() and bound > floor:
+            bound = max(2 * bound, floor)
 
     def resample(self, shares: Shares, sweeper: Sweeper) -> Resampled:
         present, q, limit = self._solve(shares, sweeper, self.resample_tolerance)

@@ -41,11 +41,7 @@ def read_log(source: Any, columns: Columns, needs_order: bool) -> Log:
     frame, found = load(source, columns)
     used = list(dict.fromkeys(name for names in found.values() for name in names))
     frame = frame[used].reset_index(drop=True)
-    empties = sum(_is_empty(frame[name]).view(np.int8) for name in used)
-    # A line of only spaces reads as one such cell, in a row that is otherwise empty.
-    blank = np.asarray(empties >= len(used) - 1)
-    rest = frame[blank].astype(object).fillna("").astype(str).to_numpy(str)
-    blank[blank] = (np.char.strip(rest) == "").all(1)
+    blank = np.logical_and.reduce([_is_empty(frame[name]) for name in used])
     frame = frame[~blank] if blank.any() else frame
     if frame.empty:
         raise UsageError("The log has no rows. Give it one for each step.")
@@ -154,7 +150,7 @@ def _is_empty(column: pd.Series) -> np.ndarray:
 def _rewards(column: pd.Series) -> np.ndarray:
     cells = column
     if column.dtype.kind == "O":
-        texts = pd.Series(column.dropna().unique()).astype(str).str.strip()
+        texts = pd.Series(_factorize(column.dropna())[1]).astype(str).str.strip()
         # 1,500 could be either, but a column with 1,5 and no point has decimal commas.
         if texts.str.fullmatch(_DECIMAL_COMMA).any() and not texts.str.contains(r"\.").any():
             cells = column.astype(str).str.replace(",", ".")

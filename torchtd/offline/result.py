@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
 import pandas as pd
 
 from torchtd.errors import UsageError
@@ -105,6 +106,7 @@ def _labels(columns: pd.DataFrame) -> list[Any]:
 
 
 def _look_up(table: dict[Hashable, Any], state: Hashable) -> Any:
+    state = tuple(state) if isinstance(state, list | np.ndarray) else state
     if state not in table:
         examples = [repr(known) for known, _ in zip(table, range(20), strict=False)]
         raise UsageError(

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ class Columns:
                 "terminated": 1,
                 "truncated": 1,
             }
+            if len(set(names)) < len(names):
+                raise UsageError(f"{role} names a column twice: {names}.")
             if len(names) != (size := sizes.get(role, len(names) or 1)):
                 raise UsageError(f"{role} must name {size} column(s); got {names}.")
         return {role: [_one(role, name, header) for name in asked[role]] for role in asked}
@@ -76,6 +78,11 @@ def _one(role: str, name: Hashable, header: list[Hashable]) -> Hashable:
     matches = _matches(name, header)
     if len(matches) > 1:
         raise UsageError(f"The log has {len(matches)} columns named {name!r}; rename all but one.")
+    if not matches and len(header) == 1:
+        raise UsageError(
+            f"The log has no column {name!r}: it reads as the one column {header[0]!r}. In a CSV "
+            "file, give every line that is not wholly empty as many cells as the header."
+        )
     if not matches:
         raise UsageError(
             f"The log has no column {name!r}; its columns are {', '.join(map(repr, header))}. "
@@ -111,8 +118,8 @@ def load(source: Any, columns: Columns) -> tuple[pd.DataFrame, Found]:
     except duckdb.Error as error:
         cause = str(error).split("Possible")[0].split("The search space")[0].strip()
         raise UsageError(
-            f"Cannot read {source} as Parquet, or as UTF-8 CSV with one kind of line end and no "
-            f"row longer than the header. {cause}"
+            f"Cannot read {source} as Parquet, or as UTF-8 CSV with one kind of line end and rows "
+            f"of one length. {cause}"
         ) from error
 
 
@@ -125,15 +132,26 @@ def _open(
     if path.suffix.lower() in (".parquet", ".pq"):
         table = connection.read_parquet(name, hive_partitioning=False)
         return table, table.columns
-    marks: dict[str, Any] = {"quotechar": '"', "escapechar": '"', "comment": ""}
-    short_lines: dict[str, Any] = {"null_padding": True, "parallel": False}
+    readings = [_read_csv(connection, name, None, columns)]
+    # DuckDB takes the separator that gives the most cells, which labels like (1, 2, 3) mislead.
+    for separator in "" if columns.named_in(readings[0][1]) else "\t;":
+        with suppress(duckdb.Error):
+            readings.append(_read_csv(connection, name, separator, columns))
+    table, header = max(readings, key=lambda reading: columns.named_in(reading[1]))
+    if not header:
+        raise UsageError(f"{path} is empty. Give it a header, and a row for each step.")
+    return table, header
+
+
+def _read_csv(
+    connection: duckdb.DuckDBPyConnection, name: str, separator: str | None, columns: Columns
+) -> tuple[duckdb.DuckDBPyRelation, list[Any]]:
+    form: dict[str, Any] = {"sep": separator, "quotechar": '"', "escapechar": '"', "comment": ""}
     table = connection.read_csv(
-        name, header=False, all_varchar=True, hive_partitioning=False, **marks, **short_lines
+        name, header=False, all_varchar=True, hive_partitioning=False, **form
     )
     # A spreadsheet pads its title rows to full width, so only the names can mark the header.
-    top = [[cell or "" for cell in row] for row in table.limit(_MOST_TITLE_ROWS).fetchall()]
-    if not top:
-        raise UsageError(f"{path} is empty. Give it a header, and a row for each step.")
+    top = [[cell or "" for cell in row] for row in table.limit(_MOST_TITLE_ROWS).fetchall()] or [[]]
     header = max(top, key=columns.named_in)
     return table.limit(2**60, top.index(header) + 1), header
 
@@ -159,7 +177,7 @@ def _fetch(
         if table.types[at - 1].id not in ("varchar", "list", "array", "struct", "decimal"):
             fetched[name] = _column(connection, f"c{at}")
             continue
-        text = f"nullif({'trim' if roles == {'episode'} else ''}(c{at}::VARCHAR), '')"
+        text = f"nullif(c{at}::VARCHAR, '')"
         finite = f"isfinite(TRY_CAST({text} AS DOUBLE))"
         words = f"FROM log WHERE {text} NOTNULL AND {finite} IS NOT true LIMIT 1"
         if roles == {"reward"} and not connection.sql(words).fetchall():

@@ -84,5 +84,5 @@ class Draws:
 def _mix(x: Value) -> Value:
     """A bijection of int32 in which each bit in flips half the bits out (lowbias32's constants)."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
+    x = (x ^ (x >> 15)) * constant(0x846CA68B, torch.int32)
     return x ^ (x >> 16)

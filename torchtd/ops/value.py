@@ -175,8 +175,10 @@ def _common_dtype(*operands: Operand) -> torch.dtype:
     for number in (operand for operand in operands if not isinstance(operand, Value)):
         if not isinstance(number, numbers.Real):
             raise TypeError(f"expected a number or a per-learner value, not {type(number)}")
-        if isinstance(number, numbers.Integral):
-            dtypes.append(torch.bool if isinstance(number, bool) else torch.int32)
+        if isinstance(number, bool):
+            dtypes.append(torch.bool)
+        elif isinstance(number, numbers.Integral) and abs(int(number)) < 2**63:
+            dtypes.append(torch.int32 if abs(int(number)) < 2**31 else torch.int64)
         elif not any(dtype.is_floating_point for dtype in dtypes):
             dtypes.append(current_tape.get().real)
     return max(dtypes, key=_NARROWEST_FIRST.index)

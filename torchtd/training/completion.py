@@ -14,6 +14,7 @@ from torchtd.settings import KEEPABLE, OPTIONAL, Settings
 from torchtd.training import checks
 
 _TRACES = ("accumulating", "replacing")
+_NUMERIC = ("alpha", "epsilon", "temperature", "gamma", "lam", "n_step", "init")
 _DTYPES = ("float32", "float64")
 
 
@@ -42,6 +43,7 @@ def complete(
         raise UsageError(f"checkpoint_seconds must be 0 or more, not {full.checkpoint_seconds}.")
     return replace(
         full,
+        **{name: _own_copy(name, getattr(full, name)) for name in _NUMERIC},
         n_envs=checks.whole("n_envs", full.n_envs, 1),
         steps=full.steps and budget,
         episodes=full.episodes and budget,
@@ -116,6 +118,14 @@ def _evaluations(
     steps = budget * (1 if given.episodes is None else 20)
     least = 10 if logged and cost < 20_000 else 1
     return min(max(least, int(steps / (10 * cost + 2000))), CURVE_POINTS, budget)
+
+
+def _own_copy(name: str, value: Any) -> Any:
+    """Numbers in one form that can be saved, however they were given: a number or an array."""
+    if value is None or type(value) in (str, int, float):
+        return value
+    numbers = checks.array(name, value)
+    return numbers if numbers.ndim else numbers.item()
 
 
 def _kept(keep: Any) -> list[str]:

@@ -66,14 +66,15 @@ class Plan:
 
     @property
     def bytes_per_learner(self) -> dict[str, int]:
-        """Memory by what `keep` can drop, and under "work" the rest."""
+        """Memory by kind of result, and under "work" the rest."""
         table = self.shape[0] * self.shape[1] * self.real.itemsize
         counts = self.tuning.alpha.kind == "visits" or self.algorithm.credit.marks_states
         points = len(COLUMNS) * (self.settings.curve_points or 0)
         per_episode = self.unit == "episodes" and "returns" in self.settings.keep
         registers = 300 + self.algorithm.credit.buffer_bytes + self.shape[0]  # and a policy
         return {
-            "tables": table * (1 + len(self.settings.snapshots)),
+            "tables": table,
+            "snapshots": table * len(self.settings.snapshots),
             "returns": per_episode * self.budget * (self.real.itemsize + 4),
             "curves": 4 * points + 40 * (self.settings.evaluations or 0),
             "work": table * (2 * self.needs.second_table + counts) + registers,
@@ -122,6 +123,7 @@ def make_plan(
     description = Description(
         settings=settings,
         env_id=_env_id(given, problem),
+        env_signature=problem.signature,
         path=f"{how}, because {problem.reason}",
         time_limit=problem.time_limit,
         episode_cap=problem.episode_cap,

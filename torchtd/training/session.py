@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, Self
 
@@ -13,6 +14,8 @@ from tqdm import tqdm
 from torchtd.errors import notice
 from torchtd.storage import CannotSave
 from torchtd.training.batch import Batch
+
+_PATIENCE_SECONDS = 3  # before which a repeated signal is taken for impatience, and ignored
 
 
 class Interrupted(KeyboardInterrupt):
@@ -25,17 +28,20 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Session:
-    """Within it, SIGINT and SIGTERM raise `Interrupted`, but never in the middle of a step.
+    """Within it SIGINT and SIGTERM raise `Interrupted`, once `rescue` has saved what it can."""
 
-    A second signal acts as it would outside.
-    """
-
-    def __init__(self, total: int, checkpoint_seconds: float, progress: bool) -> None:
+    def __init__(
+        self,
+        total: int,
+        checkpoint_seconds: float,
+        progress: bool,
+        rescue: Callable[[Interrupted], None],
+    ) -> None:
         """`total` is the budget summed over all the learners."""
-        self._checkpoint_seconds = checkpoint_seconds
+        self._checkpoint_seconds, self._rescue = checkpoint_seconds, rescue
         self._next_checkpoint = time.monotonic() + checkpoint_seconds
         self._handlers: dict[int, Any] = {}
-        self._deferring, self._deferred = False, 0
+        self._signal, self._signalled_at, self._deferring = 0, 0.0, False
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         # With disable=None, tqdm draws only on a terminal.
         self._bar = (
@@ -49,30 +55,36 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._restore_handlers()
-        if self._bar is not None:
-            self._bar.close()
+        """After a signal any error counts as the interrupt, which libraries may have mangled."""
+        self._deferring = True
+        try:
+            if self._bar is not None:
+                self._bar.close()
+            if self._signal:
+                notice("Stopping, and keeping what was learned.")
+                interrupt = Interrupted(self._signal)
+                _try_to(partial(self._rescue, interrupt))
+                raise interrupt from None
+        finally:
+            while self._handlers:
+                signal.signal(*self._handlers.popitem())
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._restore_handlers()
-        if not self._deferring:
-            raise Interrupted(number)
-        self._deferred = number
-
-    def _restore_handlers(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
+        if not self._signal:
+            self._signal, self._signalled_at = number, time.monotonic()
+            if not self._deferring:
+                raise Interrupted(number)
+        elif time.monotonic() > self._signalled_at + _PATIENCE_SECONDS:
+            raise KeyboardInterrupt
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
         """A signal waits for the end of this block."""
         self._deferring = True
-        try:
-            yield
-        finally:
-            self._deferring = False
-            if self._deferred:
-                raise Interrupted(self._deferred)
+        yield
+        self._deferring = False
+        if self._signal:
+            raise Interrupted(self._signal)
 
     def drive(
         self,
@@ -101,10 +113,14 @@ class Session:
 
     def _checkpoint(self, save: Callable[[], None]) -> None:
         began = time.monotonic()
-        try:
-            save()
-        except CannotSave as error:  # there may be room again by the next time
-            notice(f"No checkpoint was taken. {error}")
+        _try_to(save)
         # However large the tables, saving takes at most a tenth of the time.
         wait = max(self._checkpoint_seconds, 10 * (time.monotonic() - began))
         self._next_checkpoint = time.monotonic() + wait
+
+
+def _try_to(save: Callable[[], None]) -> None:
+    try:
+        save()
+    except CannotSave as error:  # a full disk must not also end the run, or hide the signal
+        notice(f"No checkpoint was taken. {error}")

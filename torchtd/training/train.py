@@ -1,7 +1,6 @@
 """`train`: one algorithm, one env, many learners."""
 
 import os
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from torchtd.description import Description
 from torchtd.errors import UsageError, notice
 from torchtd.run import Run
 from torchtd.settings import settings_from
-from torchtd.storage import CHECKPOINT, RESULTS, Folder
+from torchtd.storage import CHECKPOINT, RESULTS, SUMMARY, Folder, holding
 from torchtd.training.batch import Batch
 from torchtd.training.plan import Plan, make_plan, problem_of
 from torchtd.training.resuming import resumed_plan
@@ -76,7 +75,7 @@ def _resume(folder: Folder, given: dict[str, Any], progress: bool) -> Run:
     saved = _read_description(folder)
     plan = resumed_plan(saved, given)
     with folder.writing(new=False):
-        if RESULTS in folder and CHECKPOINT not in folder and (run := read_run(folder)).finished:
+        if SUMMARY in folder and CHECKPOINT not in folder and (run := read_run(folder)).finished:
             notice(f"The run in {folder.path} has already finished.")
             return run
         batch = _start(plan, progress)
@@ -103,26 +102,28 @@ def announce(plan: Plan, n_envs: int, progress: bool) -> None:
 def _finish(batch: Batch, folder: Folder | None, progress: bool) -> Run:
     plan = batch.plan
     log = _LiveLog(batch, folder) if folder else None
-    try:
-        with Session(plan.n_envs * plan.budget, plan.settings.checkpoint_seconds, progress) as now:
-            if folder and log:
-                now.drive(batch, partial(_checkpoint, batch, folder), log.update)
-            else:
-                now.drive(batch, None)
-            run = batch.run()
-            if plan.problem.vector_env is not None:
-                run.results |= run.scores  # now, because the env is the user's, who may close it
-            run = run.keeping(plan.settings.keep)
-            if folder and log:
-                log.finish(run)
-                run.write(folder)
-                folder.remove(CHECKPOINT)
-    except Interrupted as interrupt:
+
+    def rescue(interrupt: Interrupted) -> None:
         interrupt.run = batch.run()
         if folder:
             _checkpoint(batch, folder)
             interrupt.run.write(folder, scored=batch.evaluation_seconds < _QUICK_SECONDS)
-        raise
+
+    total = plan.n_envs * plan.budget
+    with Session(total, plan.settings.checkpoint_seconds, progress, rescue) as session:
+        if folder and log:
+            session.drive(batch, partial(_checkpoint, batch, folder), log.update)
+        else:
+            session.drive(batch, None)
+        run = batch.run()
+        if plan.problem.vector_env is not None:
+            run.results |= run.scores  # now, because the env is the user's, who may close it
+        run = run.keeping(plan.settings.keep)
+        if folder and log:
+            log.finish(run)
+            with holding(run):
+                run.write(folder)
+            folder.remove(CHECKPOINT)
     report_trouble([run])
     return run
 
@@ -156,14 +157,10 @@ class _LiveLog:
             self.board.add_curves(batch.plan.description.curves(*batch.logs, self.logged, reached))
             self.board.add_scalar("charts/SPS", reached, batch.total_steps / batch.seconds)
             self.logged = reached
-            self._flush()
+            self.board.flush()
 
     def finish(self, run: Run) -> None:
         self.update()
         self.board.add_last_scores(run)
         self.board.add_outcome(run)
-        self._flush()
-
-    def _flush(self) -> None:
-        with suppress(OSError):  # a full disk is reported where it matters, by the checkpoint
-            self.board.flush()
+        self.board.flush()
