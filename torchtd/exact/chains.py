@@ -4,14 +4,16 @@ Indices are unsigned in the inner loops, which spares numba's check for negative
 """
 
 import numpy as np
-from numba import njit, uint64
+from numba import uint64
+
+from torchtd.exact.jit import compiled
 
 DENSE_STATES = 1024  # up to here a dense elimination beats setting up a sparse solver
 STEPPING_WORK = 4_000_000  # moves followed for one policy before it is handed back
 NEGLIGIBLE = 1e-10  # of the largest reward: the most that stopping early may change a return
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _arrivals(target: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
     """The moves into each state as linked lists, (latest [n], earlier [moves]), ending in -1."""
     latest, earlier = np.empty(n, np.int64), np.empty(len(target), np.int64)
@@ -22,7 +24,7 @@ def _arrivals(target: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
     return latest, earlier
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def eliminate(
     source: np.ndarray,
     target: np.ndarray,
@@ -88,7 +90,7 @@ def eliminate(
             value[i] += matrix[i, j] * value[j]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _all_finish(source: np.ndarray, target: np.ndarray, ending: np.ndarray) -> bool:
     """Whether the end can be reached from every state, by a search back from it."""
     n = len(ending)
@@ -109,7 +111,7 @@ def _all_finish(source: np.ndarray, target: np.ndarray, ending: np.ndarray) -> b
     return queued == n
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _step_through(
     source: np.ndarray, target: np.ndarray, chance: np.ndarray, value: np.ndarray, limit: int
 ) -> bool:
@@ -139,7 +141,7 @@ def _step_through(
     return True
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def stochastic_returns(
     policies: np.ndarray,
     model: tuple,

@@ -1,10 +1,11 @@
 """Searches over a model's moves, each linear in their number."""
 
 import numpy as np
-from numba import njit
+
+from torchtd.exact.jit import compiled
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def group(keys: np.ndarray, items: np.ndarray, cursor: np.ndarray, out: np.ndarray) -> None:
     """A counting sort of `items` by `keys`; `cursor` starts as each key's offset in `out`."""
     for i in range(len(keys)):
@@ -24,7 +25,7 @@ def distances(
     return distance
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _search(
     first: np.ndarray,
     edges: np.ndarray,
@@ -48,7 +49,7 @@ def _search(
                 queued += 1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def prune(
     first: np.ndarray,
     arriving: np.ndarray,

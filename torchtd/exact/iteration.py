@@ -1,10 +1,10 @@
 """Policy iteration, with sweeps of value iteration between the exact evaluations."""
 
 import numpy as np
-from numba import njit
 
 from torchtd.errors import UsageError
 from torchtd.exact.chains import DENSE_STATES
+from torchtd.exact.jit import compiled
 from torchtd.exact.linear import chain_values
 from torchtd.exact.model import REST, Model
 
@@ -75,7 +75,7 @@ def unsettled(gamma: float) -> UsageError:
     )
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _sweep(
     first: np.ndarray,
     successor: np.ndarray,

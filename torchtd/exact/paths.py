@@ -1,10 +1,12 @@
 """Compiled sums of the rewards along the paths of a deterministic model."""
 
 import numpy as np
-from numba import njit, uint64
+from numba import uint64
+
+from torchtd.exact.jit import compiled
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def deterministic_returns(
     policies: np.ndarray,
     model: tuple,

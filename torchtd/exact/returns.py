@@ -1,5 +1,6 @@
 """Policies' exact expected undiscounted returns within the time limit."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,11 @@ def chain_return(chain: Model, start: np.ndarray, limit: int | None) -> tuple[fl
     finishes = not stuck(chain).any()
     if limit is not None:
         return float((start * _sums_within(chain, limit)).sum()), finishes
-    return float((start * chain_values(chain, 1.0)).sum()) if finishes else math.nan, finishes
+    # Episodes too long for float64 to add up are as good as endless, and must not end a run.
+    with contextlib.suppress(UsageError):
+        if finishes:
+            return float((start * chain_values(chain, 1.0)).sum()), True
+    return math.nan, False
 
 
 def _sums_within(chain: Model, limit: int) -> np.ndarray:

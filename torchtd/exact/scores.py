@@ -1,12 +1,14 @@
 """What a run measures of each learner's table: its greedy actions and its errors."""
 
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from numba import njit, uint64
+from numba import uint64
 
 from torchtd.exact.chunks import in_chunks
+from torchtd.exact.jit import compiled
 
 if TYPE_CHECKING:
     from torchtd.exact.solution import Solution
@@ -81,7 +83,7 @@ def _reduce_on_host(q: torch.Tensor, legal: torch.Tensor, reference: tuple, out:
     in_chunks(work, len(q), size, size)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _reduce(
     q: np.ndarray,
     legal: np.ndarray,
@@ -119,7 +121,7 @@ def _reduce(
         squares[learner], finite[learner] = _errors(table, target, counted)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})  # so that the sum is vectorised
+@partial(compiled, fastmath={"reassoc"})  # so that the sum is vectorised
 def _errors(table: np.ndarray, target: np.ndarray, counted: np.ndarray) -> tuple[float, bool]:
     """The sum of a flat table's squared errors, and whether the table is finite."""
     total, unbounded = 0.0, 0

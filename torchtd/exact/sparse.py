@@ -9,10 +9,10 @@ from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 
 import numpy as np
-from numba import njit
 from scipy.sparse import csgraph, csr_array, diags_array
 from scipy.sparse.linalg import LinearOperator, bicgstab, gcrotmk, splu
 
+from torchtd.exact.jit import compiled
 from torchtd.exact.model import Model
 
 SETTLED = 1e-12  # a correction this small beside the largest value is the last
@@ -114,7 +114,7 @@ class _System:
         return self.refine(values, factors.solve)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _add_differences(
     first: np.ndarray, successor: np.ndarray, chance: np.ndarray, x: np.ndarray, out: np.ndarray
 ) -> None:
@@ -125,7 +125,7 @@ def _add_differences(
         out[state] = total
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def _relax(
     first: np.ndarray,
     successor: np.ndarray,

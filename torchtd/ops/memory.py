@@ -149,9 +149,13 @@ class Memory:
         return {name: table.tensor for name, table in self._tables.items()} | self._registers
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
+        """Into new memory. A saved table may lack rows that were never used, or have grown."""
         for name, table in self._tables.items():
-            table.allocate(self.n_envs, state[name].shape[1])  # buffers may have grown
-        for name, tensor in self.state().items():
+            rows = state[name].shape[1]
+            if rows > table.rows:
+                table.allocate(self.n_envs, rows)
+            table.tensor[:, :rows] = state[name]
+        for name, tensor in self._registers.items():
             tensor.copy_(state[name])
 
 

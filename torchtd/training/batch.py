@@ -111,7 +111,7 @@ class Batch:
         """What has been learned so far. It shares the batch's tensors."""
         learners, book = self.learners, self.scorebook
         results = book.totals(learners.tuning.gamma, learners.largest_init)
-        results["curves"], results["evaluations"] = self.logs
+        results["curves"], results["evaluations"] = book.written()["curves"], self.evaluations
         results["q"] = learners.estimates()
         if learners.legal and not learners.legal.shared:
             results["legal"] = learners.legal.tensor
@@ -128,6 +128,7 @@ class Batch:
         copies = self.envs.copies if isinstance(self.envs, OutsideEnvs) else {}
         return {
             **self.memory.state(),
+            **self.scorebook.written(),
             **{f"passing{stop}": tables for stop, tables in copies.items()},
             "evaluations": self.evaluations,
             "stops_done": torch.tensor([self.stops_done]),

@@ -81,6 +81,15 @@ class Scorebook:
         my.point += 1
         my.next_point = self.points[my.point]
 
+    def written(self) -> dict[str, torch.Tensor]:
+        """The tables by name, without the rows that no learner has come to."""
+        episodes = int(self.clock.now["episodes"].max())
+        used = {"curves": self.curves.tensor[:, : int(self.my["point"].max())]}
+        if self.returns and self.lengths:
+            used["returns"] = self.returns.tensor[:, :episodes]
+            used["lengths"] = self.lengths.tensor[:, :episodes]
+        return used
+
     def totals(self, gamma: np.ndarray, largest_init: np.ndarray) -> dict[str, torch.Tensor]:
         """Each learner's whole run in a few numbers, [n_envs] each, on the CPU."""
         my, now = self.my, self.clock.now
