@@ -69,6 +69,8 @@ class MeanCurve:
 
 
 def mean_over_learners(curve: Curve, skip_nan: bool = False) -> MeanCurve:
+    if curve.values.numel() < 2**18:  # one copy from a GPU is quicker than a dozen launches
+        curve = Curve(curve.points, curve.values.cpu())
     sums = torch.zeros(3, len(curve.points), dtype=torch.float64, device=curve.values.device)
     # In pieces that stay in the cache, or on a GPU in pieces large enough to fill it.
     rows = (2**15 if curve.values.is_cpu else 2**24) // max(1, len(curve.points))

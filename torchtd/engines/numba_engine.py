@@ -11,7 +11,6 @@ from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
-import numpy as np
 import platformdirs
 import torch
 
@@ -22,39 +21,49 @@ from torchtd.parallel import on_threads
 
 MOST_NARROW_OFFSET = 2**32 - 1
 _STEPS_WORTH_A_THREAD = 20_000
-_compiled: dict[str, tuple[llvm.ExecutionEngine, Callable[[int], None]]] = {}
+_compiled: dict[str, tuple[llvm.ExecutionEngine, Callable[..., None]]] = {}
 _compiling = threading.Lock()  # LLVM's global context serves one thread at a time
 
 
 class NumbaKernel:
     def __init__(self, program: Program, n_envs: int) -> None:
         self.program, self.n_envs = program, n_envs
-        self.fingerprint = program.fingerprint()
+        self.layout: list[int] | None = None
         self.lanes = lanes_for(n_envs)
         self.n_blocks = math.ceil(n_envs / self.lanes)
         # Threads take blocks that are far apart, so that no two write to one cache line.
         self.stride = int(0.618 * self.n_blocks) + 1
         while math.gcd(self.stride, self.n_blocks) > 1:
             self.stride += 1
-        self.registers = [
-            each.tensor.data_ptr() for each in program.registers if each.tensor is not None
-        ]
 
     def __call__(self, steps: int = 1) -> None:
-        arguments = [0, self.n_envs, steps, self.stride]
-        largest = 0
-        for table in self.program.tables:
+        if (layout := self.program.layout()) != self.layout:
+            self._bind()
+            self.layout = layout
+        self.arguments[0], self.arguments[2] = 0, steps
+        threads = min(self.n_blocks, self.n_envs * steps // _STEPS_WORTH_A_THREAD)
+        if threads > 1:
+            on_threads(lambda *_: self.run(self.arguments), threads)
+        else:
+            self.run(self.arguments)
+
+    def _bind(self) -> None:
+        """Find the machine code, and lay out its arguments as `translate` describes."""
+        program, arguments, largest = self.program, [0, self.n_envs, 0, self.stride], 0
+        for table in program.tables:
             size = 0 if table.shared else table.rows * table.width
             arguments += table.flat.data_ptr(), size
             largest = max(largest, size)
+        arguments += [
+            each.tensor.data_ptr() for each in program.registers if each.tensor is not None
+        ]
+        self.arguments = (ctypes.c_int64 * len(arguments))(*arguments)
         offset_bits = 32 if largest * self.lanes <= MOST_NARROW_OFFSET else 64
-        key = f"{self.fingerprint}-{self.lanes}-{offset_bits}"
-        if key not in _compiled:
-            with _compiling:
-                _compiled.setdefault(key, _load(key, self.program, self.lanes, offset_bits))
-        run, packed = _compiled[key][1], np.array(arguments + self.registers, np.int64)
-        threads = min(self.n_blocks, self.n_envs * steps // _STEPS_WORTH_A_THREAD)
-        on_threads(lambda *_: run(packed.ctypes.data), threads)
+        key = f"{program.fingerprint()}-{self.lanes}-{offset_bits}"
+        with _compiling:
+            if key not in _compiled:
+                _compiled[key] = _load(key, program, self.lanes, offset_bits)
+        self.run = _compiled[key][1]
 
 
 def lanes_for(n_envs: int) -> int:
@@ -68,7 +77,7 @@ def lanes_for(n_envs: int) -> int:
 
 def _load(
     key: str, program: Program, lanes: int, offset_bits: int
-) -> tuple[llvm.ExecutionEngine, Callable[[int], None]]:
+) -> tuple[llvm.ExecutionEngine, Callable[..., None]]:
     """The compiled function, from the disk if it is there, and the object that keeps it alive."""
     name = hashlib.sha256(key.encode() + _toolchain()).hexdigest()
     path = platformdirs.user_cache_path("torchtd") / f"{name}.o"

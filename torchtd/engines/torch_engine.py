@@ -33,7 +33,7 @@ class TorchKernel:
         self.layout: list[int] | None = None
 
     def __call__(self, steps: int = 1) -> None:
-        layout = [table.flat.data_ptr() for table in self.program.tables]
+        layout = self.program.layout()
         with torch.inference_mode():
             if layout != self.layout:
                 self.layout = layout

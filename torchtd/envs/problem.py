@@ -174,8 +174,18 @@ def _from_instance(
         )
     if LIMIT in kwargs:
         mdp = mdp.with_limit(kwargs[LIMIT])
-    problem = _describe(mdp, _name(env), bins, mdp.fresh)
-    return _with_mask(replace(problem, mdp=mdp, reason=reason), action_mask)
+    observations = mdp.observations if bins is None else Codec(mdp.observation_space, bins)
+    problem = Problem(
+        _name(env),
+        mdp,
+        reason,
+        observations,
+        mdp.actions,
+        mdp.time_limit,
+        masked=mdp.restricted,
+        make_env=mdp.fresh,
+    )
+    return _with_mask(problem, action_mask)
 
 
 def _from_vector_env(

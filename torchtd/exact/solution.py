@@ -136,11 +136,11 @@ def _solve(mdp: "MDP", gamma: float, probabilities: np.ndarray | None) -> Soluti
         v, actions = optimal_values(model, gamma)
         q = backed_up(v)
         actions = finishing_policy(model, gamma, q, v, actions)
-        chain = model.follow(actions)
+        chain = partial(model.follow, actions.copy())  # made only if a return is asked for
     else:
-        chain = model.under(probabilities)
-        v, _ = optimal_values(chain, gamma)  # with one action, the best policy is the only one
-        q, live = backed_up(v), chain.reached_from(starts)
+        followed, chain = model.under(probabilities), partial(model.under, probabilities)
+        v, _ = optimal_values(followed, gamma)  # with one action, the best policy is the only one
+        q, live = backed_up(v), followed.reached_from(starts)
         actions = np.where(np.isfinite(q).any(1), q.argmax(1), first_legal)
     q[ended], v[ended], actions[ended] = 0.0, 0.0, first_legal[ended]
     start_value = float((mdp.start[starts] * v[starts]).sum())
@@ -148,7 +148,7 @@ def _solve(mdp: "MDP", gamma: float, probabilities: np.ndarray | None) -> Soluti
 
     if mdp.row is not None:
         merge = partial(_by_row, mdp.row, mdp.n_rows)
-        shares = _row_shares(mdp, chain)
+        shares = _row_shares(mdp, chain())
         q, v, start = merge(q, shares), merge(v, shares), merge(start, np.ones(mdp.n_states))
         scored = merge(scored, np.ones(mdp.n_states)) > 0
         actions = q.argmax(1)
@@ -165,8 +165,8 @@ def _solve(mdp: "MDP", gamma: float, probabilities: np.ndarray | None) -> Soluti
     )
 
 
-def _return_of(chain: Model, start: np.ndarray, limit: int | None) -> float:
-    return chain_return(chain, start, limit)[0]
+def _return_of(chain: Callable[[], Model], start: np.ndarray, limit: int | None) -> float:
+    return chain_return(chain(), start, limit)[0]
 
 
 def terminal_rows(mdp: "MDP") -> np.ndarray:

@@ -20,6 +20,10 @@ class Program:
         self.registers: list[Register] = touched(self.nodes, "get", "set")
         self.written: list[Register] = touched(self.nodes, "set")
 
+    def layout(self) -> list[int]:
+        """Changes when a table is given more rows, and so new memory."""
+        return [table.rows for table in self.tables]
+
     def uses(self, op: str) -> bool:
         return any(node.op == op for node in walk(self.nodes))
 
