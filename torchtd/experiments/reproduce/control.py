@@ -69,7 +69,7 @@ def expected_sarsa(n_envs: int, **job: Any) -> pd.DataFrame:
     def scored(quantity: str, **size: Any) -> list[pd.DataFrame]:
         alphas = [step / 10 for step in range(1, 11)]
         study = torchtd.sweep(
-            ONE_STEP, alpha=alphas, keep=(), evaluations=1, **size, **CLIFF, **job
+            ONE_STEP, alpha=alphas, keep=(), evaluations=1, curve_points=1, **size, **CLIFF, **job
         )
         return [means(quantity, run.results["online_return"], **study.cell(run)) for run in study]
 

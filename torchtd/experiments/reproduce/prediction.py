@@ -79,7 +79,9 @@ def batch_updating(n_envs: int, progress: bool, **job: Any) -> pd.DataFrame:
 
     return pd.concat(
         means(RMS, error(algo, episodes), algo=algo, episode=episodes)
-        for episodes in trange(1, WALK_EPISODES + 1, disable=not progress, leave=False)
+        for episodes in trange(
+            1, WALK_EPISODES + 1, disable=None if progress else True, leave=False
+        )
         for algo in ("td0", "mc")
     )
 
