@@ -21,7 +21,7 @@ class TritonKernel:
     def __init__(self, program: Program, n_envs: int, device: torch.device) -> None:
         self.program, self.n_envs, self.device = program, n_envs, device
         self.per_warp = _learners_per_warp(program, n_envs, device)
-        self.function = _jit(translate(program), triton.knobs.runtime.interpret)
+        self.function = _jit(translate(program))
 
     def arguments(self, steps: int) -> list:
         arguments: list = [self.n_envs, self.per_warp, steps]
@@ -46,7 +46,7 @@ def _learners_per_warp(program: Program, n_envs: int, device: torch.device) -> i
 
 
 @functools.cache
-def _jit(source: str, interpreted: bool) -> Any:
+def _jit(source: str) -> Any:
     # Triton reads a function's source back through `inspect`, which looks in linecache.
     filename = f"<torchtd {hashlib.sha256(source.encode()).hexdigest()}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename

@@ -23,7 +23,6 @@ class Scores(NamedTuple):
     actions: np.ndarray  # the smallest signed integers that hold them, [n, rows]
     rms_error: np.ndarray  # float64 [n]
     start_value: np.ndarray  # float64 [n]
-    finite: np.ndarray  # bool [n]
 
 
 def score_tables(
@@ -41,17 +40,17 @@ def score_tables(
         legal = torch.from_numpy(np.require(legal, requirements="W"))
     target, counted, start = _reference(truth, n_rows, n_actions)
     actions = np.empty((n, n_rows), np.min_scalar_type(-n_actions))
-    squares, start_value, finite = np.empty(n), np.empty(n), np.empty(n, bool)
+    squares, start_value = np.empty(n), np.empty(n)
     reduce = _reduce_on_host if q.device.type == "cpu" else _reduce_on_device
     reduce(
         q.detach(),
         legal.to(q.device).reshape(-1, n_rows, n_actions),
         (target, counted, start),
-        (actions, squares, start_value, finite),
+        (actions, squares, start_value),
     )
     if truth is None:
-        return Scores(actions, np.full(n, np.nan), np.full(n, np.nan), finite)
-    return Scores(actions, np.sqrt(squares / max(1, counted.sum())), start_value, finite)
+        return Scores(actions, np.full(n, np.nan), np.full(n, np.nan))
+    return Scores(actions, np.sqrt(squares / max(1, counted.sum())), start_value)
 
 
 def _reference(
@@ -94,7 +93,6 @@ def _reduce(
     actions: np.ndarray,
     squares: np.ndarray,
     start_value: np.ndarray,
-    finite: np.ndarray,
 ) -> None:
     """On a CPU, tensor operations take several times as long as these loops."""
     n, n_rows = actions.shape
@@ -118,18 +116,17 @@ def _reduce(
             if start[row] > 0 and mask[i]:
                 value += start[row] * table[i]
         start_value[learner] = value
-        squares[learner], finite[learner] = _errors(table, target, counted)
+        squares[learner] = _errors(table, target, counted)
 
 
 @partial(compiled, fastmath={"reassoc"})  # so that the sum is vectorised
-def _errors(table: np.ndarray, target: np.ndarray, counted: np.ndarray) -> tuple[float, bool]:
-    """The sum of a flat table's squared errors, and whether the table is finite."""
-    total, unbounded = 0.0, 0
+def _errors(table: np.ndarray, target: np.ndarray, counted: np.ndarray) -> float:
+    """The sum of a flat table's squared errors."""
+    total = 0.0
     for i in range(len(table)):
         error = table[i] - target[i]
         total += error * error if counted[i] else 0.0
-        unbounded += not abs(table[i]) < np.inf
-    return total, unbounded == 0
+    return total
 
 
 def _reduce_on_device(q: torch.Tensor, legal: torch.Tensor, reference: tuple, out: tuple) -> None:
@@ -145,7 +142,6 @@ def _reduce_on_device(q: torch.Tensor, legal: torch.Tensor, reference: tuple, ou
             choice.to(torch.from_numpy(out[0]).dtype),
             _ordered_sum(torch.where(counted, tables - target, 0.0).square_().flatten(1)),
             _ordered_sum(torch.where((start > 0) & mask.any(2), start * best, 0.0)),
-            tables.isfinite().flatten(1).all(1),
         )
         for array, result in zip(out, results, strict=True):
             array[begin : begin + chunk] = result.cpu().numpy()
