@@ -14,7 +14,9 @@ import torch
 import torchtd
 from benchmarks import big_mdp, rivals
 from benchmarks.measure import Bench, millions, times
+from torchtd import engines
 from torchtd.algorithms.catalog import ALGORITHMS
+from torchtd.ops import Memory, Registers, Table
 
 Rows = Iterator[dict[str, str]]
 ENVS = {
@@ -92,6 +94,23 @@ def sizes(bench: Bench) -> Rows:
             in_other_tables = n_envs == 1024 or (algo == "q_learning" and not extreme)
             if not in_other_tables and (algo == "q_learning" or not extreme):
                 yield _race(bench, algo, "Taxi", n_envs, steps)
+
+
+def ceiling(bench: Bench) -> Rows:
+    """Only reading a row and writing an entry, each step waiting on the last, on Taxi's tables"""
+    device, engine = engines.choose(bench.device, "auto", 6)
+    for n_envs in (1024, 65_536):
+        memory = Memory(n_envs, device, torch.float32)
+        table, my = memory.table("q", 512, 6, torch.float32), memory.registers(row=torch.int32)
+
+        def step(table: Table = table, my: Registers = my) -> None:
+            best = table[my.row].max()
+            table[my.row, 0] = best * 0.5 + 0.25
+            my.row = (5 * my.row + 1 + best.to(torch.int32)) & 511  # visits every row in turn
+
+        steps = STEPS[bench.device][n_envs]
+        seconds = bench.time(partial(engines.build_kernel(step, memory, engine), steps)).seconds
+        yield {"learners": f"{n_envs:,}", "M steps/s": millions(n_envs * steps / seconds)}
 
 
 def _own_loop(envs: Any, steps: int, learner: Any = None) -> None:
@@ -259,6 +278,7 @@ SECTIONS = {
         algorithms,
         envs,
         sizes,
+        ceiling,
         ways,
         overheads,
         python_envs,

@@ -47,7 +47,7 @@ def test_state_values(score, truth):
     assert result.start_value == pytest.approx([truth.start_value + 2])
 
 
-def test_diverged_tables_are_flagged_and_still_act_legally(score):
+def test_diverged_tables_still_act_legally(score):
     q = torch.tensor(
         [[[9, 1, 2]], [[9, -np.inf, -np.inf]], [[9, np.nan, np.nan]], [[np.inf, 1, 1]]]
     )
