@@ -96,7 +96,7 @@ def sizes(bench: Bench) -> Rows:
                 yield _race(bench, algo, "Taxi", n_envs, steps)
 
 
-def ceiling(bench: Bench) -> Rows:
+def memory_alone(bench: Bench) -> Rows:
     """Only reading a row and writing an entry, each step waiting on the last, on Taxi's tables"""
     device, engine = engines.choose(bench.device, "auto", 6)
     for n_envs in (1024, 65_536):
@@ -248,8 +248,10 @@ def solve(bench: Bench) -> Rows:
         core = gymnasium.make(env, **kwargs).unwrapped
         mdp = torchtd.MDP.from_table(core.P, start=core.initial_state_distrib)
         # Solutions are remembered for each MDP object, so every call gets a new one.
-        ours = bench.time(lambda mdp=mdp: torchtd.solve(mdp.fresh()), 25).seconds
-        theirs, best = min((bench.time(f, 5).seconds, n) for n, f in rivals.solvers(core.P).items())
+        ours = bench.time(lambda mdp=mdp: torchtd.solve(mdp.fresh()), 200).seconds
+        theirs, best = min(
+            (bench.time(f, 15).seconds, n) for n, f in rivals.solvers(core.P).items()
+        )
         row = {"env": name, "torchtd": f"{1e3 * ours:.2f}", "fastest rival": best}
         yield row | {"its time": f"{1e3 * theirs:.2f}", "ratio": times(theirs / ours)}
 
@@ -278,7 +280,7 @@ SECTIONS = {
         algorithms,
         envs,
         sizes,
-        ceiling,
+        memory_alone,
         ways,
         overheads,
         python_envs,

@@ -99,7 +99,7 @@ def _fallbacks(
 def _evaluations(
     given: Settings, algorithm: Algorithm, problem: Problem, budget: int, logged: bool
 ) -> int:
-    """As many as cost about a tenth of the training. It depends on no learner and no device."""
+    """As many as cost under a tenth of the training. It depends on no learner and no device."""
     if given.evaluations is not None:
         count = min(checks.whole("evaluations", given.evaluations, 1), budget)
         if count > 1 and problem.vector_env is not None:
@@ -117,7 +117,7 @@ def _evaluations(
         cost += outcomes / mdp.n_actions * min(mdp.time_limit or 20, 10_000) / 8
     steps = budget * (1 if given.episodes is None else 20)
     least = 10 if logged and cost < 20_000 else 1
-    return min(max(least, int(steps / (10 * cost + 2000))), CURVE_POINTS, budget)
+    return min(max(least, int(steps / (16 * cost + 2000))), CURVE_POINTS, budget)
 
 
 def _own_copy(name: str, value: Any) -> Any:
