@@ -1,7 +1,6 @@
 """The `torchtd` command. Each subcommand imports torch only when it runs."""
 
 import argparse
-import atexit
 import gc
 import os
 import signal
@@ -27,10 +26,8 @@ def main(argv: list[str] | None = None) -> None:
     # As under `python -m`, so that module:Id finds a module in the working folder. It goes last,
     # so that no file there can stand in for a library.
     sys.path.append(os.getcwd())
-    # Imports make a million objects that stay. Searching them for garbage, at the start and again
-    # at the exit, would be a fifth of a short run.
+    # Imports make many objects that stay, and searching them for garbage slows a short run.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     try:
         vars(args).pop("command")(args)
     except UsageError as error:
