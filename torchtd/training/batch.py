@@ -20,7 +20,9 @@ from torchtd.training.plan import Plan
 from torchtd.training.scorebook import Scorebook
 
 _LAUNCH_SECONDS = 0.2  # how long Ctrl-C and the progress bar may have to wait
-_FIRST_LAUNCH_STEPS = 2_000_000  # over all learners
+# Before any has been timed, a launch is this many steps in all, shared as if by 20 learners or
+# more, since a lone learner's steps are the slowest.
+_FIRST_LAUNCH_STEPS, _FEWEST_SHARES = 2_000_000, 20
 
 
 class Batch:
@@ -47,7 +49,8 @@ class Batch:
         }
         self.stops_done, self.seconds, self.evaluation_seconds = 0, 0.0, math.inf
         fused = problem.mdp and plan.engine != "torch"
-        self._launch_steps = max(1, _FIRST_LAUNCH_STEPS // memory.n_envs) if fused else 1
+        shares = max(memory.n_envs, _FEWEST_SHARES)
+        self._launch_steps = max(1, _FIRST_LAUNCH_STEPS // shares) if fused else 1
         self.envs: ModelledEnvs | OutsideEnvs
         if problem.mdp:
             self.envs = ModelledEnvs(learners, self.scorebook)
