@@ -10,7 +10,7 @@ from torchtd import MDP, exact, solve
 from torchtd.cli import main
 from torchtd.envs.finite.restarts import restarting
 from torchtd.envs.resolve import resolve
-from torchtd.exact import linear, returns, task
+from torchtd.exact import horizon, returns
 
 
 def mixed_mdp(rng, n, k, ending, limit=None):
@@ -52,9 +52,9 @@ def test_policy_scores_match_dense_algebra(k, alone, ending, monkeypatch):
                 value = mdp.start @ powers(step, 2**14)[:n, n]
             within = sum(mdp.start @ powers(moves, t) @ rewards for t in range(9))
             assert own[1] == (stays.sum() < 1e-9)
-            if not (alone and math.isinf(value)):  # one gaining loop is enough there
-                close(own[2], value, 1e-8)
-            close(own[3], stays @ rewards if exact.never_ends(mdp) else math.nan, 1e-8)
+            close(own[2], value, 1e-8)
+            endless = exact.never_ends(mdp.staying_in_traps())
+            close(own[3], stays @ rewards if endless else math.nan, 1e-8)
             if mdp.time_limit:
                 close(own[0], within)
             seen.add(math.isinf(own[2]))
@@ -101,20 +101,6 @@ def test_the_gain_waits_for_a_rare_way_to_a_better_loop():
     close(exact.optimal_gain(mdp), 2)
 
 
-def test_the_gain_of_a_model_too_tangled_to_eliminate(monkeypatch):
-    mdp = random_mdp(0, 3000, k=4, ending=0)
-    model, bias = task.task_of(mdp).model, np.zeros(3000)
-    for _ in range(200):
-        before, bias = bias, (model.reward + model.expect(bias)).max(1)
-    close(exact.optimal_gain(mdp), bias[0] - before[0], 1e-9)
-    monkeypatch.setattr(linear, "_narrow_work", lambda chain: 0)
-    close(
-        linear.chain_gains(model.follow((model.reward + model.expect(bias)).argmax(1))),
-        bias - before,
-        1e-8,
-    )
-
-
 @pytest.mark.parametrize(
     ("env", "best"), [("FrozenLake-v1", 0.7441902878), ("FrozenLake8x8-v1", 0.9132201502)]
 )
@@ -131,14 +117,14 @@ def test_horizons_match_plain_backward_induction(k, gamma):
     for n, ending in itertools.product([3, 12], [0, 0, 0.1]):
         mdp = mixed_mdp(rng, n, k, ending)
         (moves, rewards), v, own = dense(mdp), np.zeros(n), np.zeros(n)
-        for horizon in range(1, 2001):
+        for steps in range(1, 2001):
             q = rewards + gamma * moves @ v
             v, own = q.max(1), (rewards + gamma * moves @ own).mean(1)
-            if horizon in (1, 7, 2000):
-                best = solve(mdp, gamma, horizon=horizon)
+            if steps in (1, 7, 2000):
+                best = solve(mdp, gamma, horizon=steps)
                 close(best.q, q, 1e-9)
                 close(best.v, v, 1e-9)
-                close(solve(mdp, gamma, horizon=horizon, policy="uniform").v, own, 1e-9)
+                close(solve(mdp, gamma, horizon=steps, policy="uniform").v, own, 1e-9)
 
 
 def test_a_huge_horizon_is_cheap_and_sees_a_slow_gain_overtake():
@@ -209,3 +195,24 @@ def test_a_solution_shows_itself_and_exports_its_policy(capsys):
     assert "<th>optimal start value</th><td>-3.0000000000" in corridor._repr_html_()
     main(["solve", "--env", "FrozenLake-v1", "--gamma", "1", "--horizon", "100"])
     assert "0.7441902878" in capsys.readouterr().out
+
+
+def test_a_huge_horizon_is_printed_or_refused_at_once():
+    best = solve("FrozenLake-v1", 0.9, horizon=10**12)
+    unlimited = solve("FrozenLake-v1", 0.9, env_kwargs={"max_episode_steps": -1})
+    close(
+        [best.start_value, best.expected_return], [unlimited.start_value, unlimited.expected_return]
+    )
+    for ask in (lambda: best.policies, best.policy_table):
+        with pytest.raises(torchtd.UsageError, match="horizon is 1,000,000,000,000"):
+            ask()
+    with pytest.raises(torchtd.UsageError, match="too long"):
+        str(solve("FrozenLake-v1", 1 - 1e-12, horizon=10**12))
+
+
+def test_a_horizon_that_never_settles_is_refused(monkeypatch):
+    monkeypatch.setattr(horizon, "TRIAL_WORK", 1e6)
+    state = np.arange(5003)
+    ring = MDP.from_outcomes(state, 0, 1, (state + 1) % 5003, state == 0)
+    with pytest.raises(torchtd.UsageError, match="too long"):
+        solve(ring, 1, horizon=10**15)

@@ -119,8 +119,11 @@ def test_undiscounted_values_are_the_best_of_every_policy(sign):
         sums, finishing = powers[:, :n, n], powers[:, :n, :n].sum(2) < 1e-9
         sums[np.abs(sums) > 1e6] *= np.inf
         if sums.max() == np.inf:
-            with pytest.raises(UsageError, match="unbounded"):
-                solve_mdp(mdp, 1)
+            if mdp.real_ends().any():
+                with pytest.raises(UsageError, match="unbounded"):
+                    solve_mdp(mdp, 1)
+            else:
+                close(solve_mdp(mdp, 1).v, sums.max(0))
             continue
         best = solve_mdp(mdp, 1)
         own = (policies == best.policy.numpy()).all(1).argmax()
@@ -233,7 +236,8 @@ def test_loops_with_no_value_are_refused():
     with pytest.raises(UsageError, match="state 0 is unbounded"):
         solve_mdp(listed(there, (1, 0, 1, 0, -1.999, False), out), 1)
     with pytest.raises(UsageError, match="state 0 is undefined"):
-        solve_mdp(listed(there, (1, 0, 1, 0, -2, False)), 1)
+        ending = (2, 0, 1, 2, 1, True)
+        solve_mdp(listed(there, (1, 0, 1, 0, -2, False), ending, start=[0.5, 0, 0.5]), 1)
     assert solve_mdp(listed(there, (1, 0, 1, 0, -2, False), out), 1).v.tolist() == [7, 5]
 
 

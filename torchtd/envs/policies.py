@@ -53,7 +53,7 @@ def sample(chances: np.ndarray, legal: np.ndarray | None, uniform: np.ndarray) -
 def policy_rows(
     observations: Codec, actions: Codec, chosen: Any, rows: Any = None
 ) -> "pd.DataFrame":
-    """The actions `chosen` [S] as a table of the env's own observations and actions.
+    """The actions `chosen`, [S] or [steps, S], as a table of the env's observations and actions.
 
     `rows` selects among the S rows, by number or by a mask.
     """
@@ -61,8 +61,10 @@ def policy_rows(
 
     listed = np.arange(observations.size)[slice(None) if rows is None else to_numpy(rows)]
     listed = listed[listed < observations.n_known]
-    taken = actions.columns("action", to_numpy(chosen)[listed].astype(np.int64))
-    return pd.DataFrame(observations.columns("observation", listed) | taken)
+    taken = to_numpy(chosen)[..., listed].astype(np.int64)
+    steps = {"step": np.arange(len(taken)).repeat(len(listed))} if taken.ndim > 1 else {}
+    seen = observations.columns("observation", np.broadcast_to(listed, taken.shape).ravel())
+    return pd.DataFrame(steps | seen | actions.columns("action", taken.ravel()))
 
 
 def policy_table(

@@ -4,17 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchtd.exact.optima import optimal_gain, optimal_return
+    from torchtd.exact.optima import never_ends, optimal_gain, optimal_return
     from torchtd.exact.returns import PolicyScores, greedy_returns, score_policies, scoring_cost
     from torchtd.exact.scores import score_tables
     from torchtd.exact.solution import Solution, solve, solve_mdp
-    from torchtd.exact.task import never_ends, terminal_rows
-    from torchtd.exact.truth import Truth
+    from torchtd.exact.task import terminal_rows
+    from torchtd.exact.truth import Truth, gain_gap
 
 __all__ = [
     "PolicyScores",
     "Solution",
     "Truth",
+    "gain_gap",
     "greedy_returns",
     "never_ends",
     "optimal_gain",

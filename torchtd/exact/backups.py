@@ -8,6 +8,7 @@ from torchtd.exact.chunks import interruptibly
 from torchtd.exact.model import REST, Model
 from torchtd.jit import compiled
 
+ROUNDING_OF_BOUNDS = 2e-15  # relative
 MOST_SWEEPS = 30  # up and back, between two evaluations
 
 
@@ -68,7 +69,7 @@ class Improver:
         self.bounds = np.where(allowed, model.reward, -np.inf)  # less `risen`
         # Each state's highest bound but for one action's, and that action.
         self.rivals = np.full(model.n_states, np.inf), np.full(model.n_states, REST)
-        self.values, self.risen = np.zeros(model.n_states), 0.0
+        self.values, self.risen, self.most_risen = np.zeros(model.n_states), 0.0, 0.0
 
     def __call__(
         self, actions: np.ndarray, chain: Model, values: np.ndarray, margin: float, floor: float
@@ -78,8 +79,9 @@ class Improver:
         self.risen += self.gamma * (max(rise, 0.0) if self.ends else rise)
         self.values, better = values, actions.copy()
         backed_up = (chain.reward + self.gamma * chain.expect(values)).ravel()
-        # With no floor small values must keep their digits, which the bounds do not.
-        slack = 0.0 if floor or not values.any() else 1e-9 * abs(self.risen)
+        # The bounds are rounded in proportion to `risen`, which may dwarf a state's own value.
+        self.most_risen = max(self.most_risen, abs(self.risen))
+        slack = ROUNDING_OF_BOUNDS * self.most_risen
         rule = self.gamma, margin, floor, self.risen, slack
         tables = self.model.reward, self.bounds, *self.rivals, values, better, backed_up
         self.model.across_states(_improve, *rule, *tables)

@@ -16,9 +16,9 @@ from torchtd.exact.ordering import Pattern
 from torchtd.jit import compiled
 
 # What is summed from each state, until the episode ends or comes to the last state of a trap.
-ENDING, VALUE, STEPS, SIZE = 0, 1, 2, 3  # SIZE sums the rewards' squares
-# The chance of a trap, that of a trap with some reward in it, and the long-run reward per step.
-TRAPPED, PAYING, GAIN = 4, 5, 6
+ENDING, VALUE, STEPS, SIZE = 0, 1, 2, 3  # SIZE sums |reward|
+# The chance of a trap, and the long-run means of |reward| and of the reward.
+TRAPPED, GAIN_SIZE, GAIN = 4, 5, 6
 SUMS = 7
 FOR_EVER = 1e280  # steps; staying longer would overflow, and counts as a trap
 
@@ -55,7 +55,7 @@ def _eliminate(
             put(sums, own + ENDING, (1.0 - gamma) + gamma * get(ending, state))
             put(sums, own + VALUE, reward)
             put(sums, own + STEPS, 1.0)
-            put(sums, own + SIZE, reward * reward)
+            put(sums, own + SIZE, reward * (1.0 - 2.0 * (reward < 0.0)))
             for link in range(first[state], first[state + 1]):
                 other, share = turn_of[successor[link]], gamma * get(chance, link)
                 if other < solved:
@@ -75,14 +75,14 @@ def _eliminate(
             for entry in range(later_first[turn], later_first[turn + 1]):
                 leaving += get(row, later[entry])
             trap = leaving * FOR_EVER < steps
-            gain, paying = get(sums, own + VALUE) / steps, 0.0 < get(sums, own + SIZE)  # noqa: SIM300
+            gain, size = get(sums, own + VALUE) / steps, get(sums, own + SIZE) / steps
             scale = (1.0 - trap) / (leaving + trap)
             for entry in range(later_first[turn], later_first[turn + 1]):
                 put(onward, entry, scale * get(row, later[entry]))
                 put(row, later[entry], 0.0)
             for kind in range(SUMS):
                 put(sums, own + kind, scale * get(sums, own + kind))
-            for kind, value in ((ENDING, trap), (TRAPPED, trap), (PAYING, paying), (GAIN, gain)):
+            for kind, value in ((ENDING, trap), (TRAPPED, trap), (GAIN_SIZE, size), (GAIN, gain)):
                 put(sums, own + kind, get(sums, own + kind) + trap * value)
 
             if later_first[turn] == later_first[turn + 1]:  # the last of its component

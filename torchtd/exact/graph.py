@@ -96,3 +96,35 @@ def prune(
                 if choices[other] == 0:
                     stack[height] = other
                     height += 1
+
+
+@compiled
+def strong_components(first: np.ndarray, successor: np.ndarray) -> np.ndarray:
+    """Each state's strongly connected component, numbered after those it leads to (Tarjan)."""
+    n = len(first) - 1
+    component, met, low = np.full(n, -1), np.full(n, -1), np.full(n, -1)
+    path, waiting, cursor = np.full(n, -1), np.full(n, -1), first.copy()
+    n_met = n_waiting = n_components = 0
+    for root in range(n):
+        path[0], depth = root, int(met[root] < 0)
+        while depth:
+            state = path[depth - 1]
+            if met[state] < 0:
+                met[state], low[state], waiting[n_waiting] = n_met, n_met, state
+                n_met, n_waiting = n_met + 1, n_waiting + 1
+            if cursor[state] < first[state + 1]:
+                other = np.int64(successor[cursor[state]])
+                if met[other] < 0:  # the link is looked at again on the way back
+                    path[depth], depth = other, depth + 1
+                    continue
+                if component[other] < 0:
+                    low[state] = min(low[state], low[other])
+                cursor[state] += 1
+                continue
+            depth -= 1
+            if low[state] == met[state]:
+                while component[state] < 0:
+                    n_waiting -= 1
+                    component[waiting[n_waiting]] = n_components
+                n_components += 1
+    return component

@@ -1,6 +1,7 @@
 """Policy iteration, and value iteration for models in which news has far to travel."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,12 @@ PLAIN_ROUNDS = 12  # in a larger model, sweeps take over once this many have not
 WINDOW = 64  # levels of distance that value iteration sweeps at first
 HELD_SWEEPS = 3  # that keep the actions, after each that chooses them
 LONGEST_HORIZON = 1e4  # steps; over more, value iteration's rounding would add up too far
+
+
+class Solved(NamedTuple):
+    values: np.ndarray  # [S]
+    actions: np.ndarray  # [S]
+    rough: bool  # errors are relative to the largest value, and not to each state's own
 
 
 def noise(values: np.ndarray) -> float:
@@ -36,7 +43,7 @@ def policy_iteration(
     actions: np.ndarray,
     guess: np.ndarray | None = None,
     deep: bool = False,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> Solved:
     """The best `allowed` [S, A] actions and their values, starting from `actions` [S].
 
     At γ = 1 `actions` must be sure to terminate or rest, and no loop may gain reward. Below it,
@@ -72,7 +79,7 @@ def policy_iteration(
     if evaluate.iterated and gamma < 1 and not deep:
         # Iteration leaves its errors in states that are worth nothing too, and would untie them.
         values[np.abs(values) < ACCURACY * np.abs(values).max()] = 0.0
-    return actions, values
+    return Solved(values, actions, evaluate.iterated or model.n_states > SMALL)
 
 
 def settles(model: Model, gamma: float, actions: np.ndarray, values: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from torchtd.errors import UsageError
 from torchtd.exact.chains import Chains
 from torchtd.exact.chunks import interruptibly
-from torchtd.exact.elimination import GAIN, TRAPPED, VALUE, eliminate
+from torchtd.exact.elimination import TRAPPED, VALUE, eliminate
 from torchtd.exact.krylov import iterated
 from torchtd.exact.model import Model
 from torchtd.exact.ordering import Pattern, pattern_of
@@ -57,28 +57,22 @@ class Evaluator:
         return values
 
 
-def chain_gains(chain: Model) -> np.ndarray:
-    """Each state's reward per step in the long run, [S]."""
-    if (sums := _sums(chain, 1.0, _narrow_work(chain))) is not None:
-        return sums[:, GAIN]
-    # (1 − γ) v tends to the gain, and two discounts cancel the first-order error.
-    near, nearer = (hazard * Evaluator(1 - hazard)(chain) for hazard in (2**-22, 2**-23))
-    return 2 * nearer - near
-
-
 def _narrow_work(chain: Model) -> float:
     return max(SMALL**3 / 2, NARROW_WORK * (chain.n_states + len(chain.chance)))
 
 
 def _eliminated(chain: Model, gamma: float, how: Pattern | float) -> np.ndarray | None:
-    sums = _sums(chain, gamma, how) if how else None
-    return None if sums is None else np.where(sums[:, TRAPPED] > 0, math.nan, sums[:, VALUE])
-
-
-def _sums(chain: Model, gamma: float, how: Pattern | float) -> np.ndarray | None:
-    """[S, SUMS] by a given pattern, or within a given amount of work if that is enough."""
-    pattern = how if isinstance(how, Pattern) else pattern_of(*chain.moves[:2], how)
+    """The values [S] by a given pattern, or within a given amount of work if that is enough."""
+    pattern = (
+        how if isinstance(how, Pattern) else pattern_of(*chain.moves[:2], how) if how else None
+    )
     if pattern is None:
         return None
+    sums = chain_sums(chain, gamma, pattern)
+    return np.where(sums[:, TRAPPED] > 0, math.nan, sums[:, VALUE])
+
+
+def chain_sums(chain: Model, gamma: float, pattern: Pattern) -> np.ndarray:
+    """What elimination sums from each state of one chain, [S, SUMS]."""
     call = partial(eliminate, Chains.of(chain), pattern, np.full((1, 1, 1), gamma), slice(None))
     return interruptibly(call, pattern.work)[0, ..., 0]

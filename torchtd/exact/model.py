@@ -85,6 +85,17 @@ class Model:
         return bool((np.diff(self.first) + (self.ending.ravel() > 0) == 1).all())
 
     @cached_property
+    def self_loops(self) -> np.ndarray:
+        """The legal pairs that are sure to stay where they are, bool [S, A]."""
+        return self.legal & (self.ending == 0) & ~self.crossing(np.arange(self.n_states))
+
+    def crossing(self, labels: np.ndarray) -> np.ndarray:
+        """The pairs that can lead to a state with another of `labels` [S], bool [S, A]."""
+        pair, crosses = self.pair, np.zeros(self.legal.shape, bool)
+        crosses.ravel()[pair[labels[pair // self.n_actions] != labels[self.successor]]] = True
+        return crosses
+
+    @cached_property
     def arrivals(self) -> tuple[np.ndarray, np.ndarray]:
         """The pairs that can lead to each state, as (first [S + 1], pair [moves])."""
         return graph.grouped(self.moves[1], self.pair, self.n_states)
@@ -108,6 +119,15 @@ class Model:
         means = np.empty(self.reward.shape)
         self.across_states(_expect, np.asarray(values, np.float64), means)
         return means
+
+    def action_values(self, gamma: float, values: np.ndarray) -> np.ndarray:
+        """r + γ P v for `values` [S], and −inf for an illegal action: [S, A]."""
+        q = self.expect(values)
+        q *= gamma
+        q += self.reward
+        if not self.legal.all():
+            q[~self.legal] = -np.inf
+        return q
 
     def steps_from(self, sources: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
         """The fewest `allowed` [S, A] steps from `sources` [S] to each state, or -1: [S]."""
@@ -164,6 +184,25 @@ class Model:
         names = np.empty(self.n_states, np.int32)
         names[order] = np.arange(len(order))
         return self._selected(order[:, None] * self.n_actions + np.arange(self.n_actions), names)
+
+    def restricted(self, states: np.ndarray, worth: np.ndarray) -> "Model":
+        """The model on `states` [n] alone. A move to any other state terminates, and pays that
+        state's `worth` [S]. A pair that can reach a worth of −inf becomes illegal.
+        """
+        part = self._selected(states[:, None] * self.n_actions + np.arange(self.n_actions))
+        names = np.full(self.n_states, -1, np.int32)
+        names[states] = np.arange(len(states))
+        stays, pair, shape = names[part.successor] >= 0, part.pair, part.reward.shape
+
+        def over_leaving_moves(terms: np.ndarray) -> np.ndarray:
+            return np.bincount(pair[~stays], terms[~stays], part.reward.size).reshape(shape)
+
+        reward = part.reward + over_leaving_moves(part.chance * worth[part.successor])
+        ending = part.ending + over_leaving_moves(part.chance)
+        legal = self.legal[states] & (reward > -np.inf)
+        first = graph.offsets(np.bincount(pair[stays], minlength=part.reward.size))
+        moves = first, names[part.successor[stays]], part.chance[stays]
+        return Model(*moves, np.where(legal, reward, 0.0), ending, legal)
 
     def _selected(self, pairs: np.ndarray, names: np.ndarray | None = None) -> "Model":
         """The model whose pairs are `pairs` [S, A] of this one, and whose states have `names`."""

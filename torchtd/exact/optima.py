@@ -2,22 +2,18 @@
 
 import contextlib
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchtd.errors import UsageError
+from torchtd.exact.average_reward import GainOptimum, optimal_gains, total_rewards
 from torchtd.exact.horizon import values_within
-from torchtd.exact.linear import SMALL
 from torchtd.exact.optimal import NoValue, optimal_values
-from torchtd.exact.returns import score_chain
 from torchtd.exact.task import Task, remembered, task_of
 
 if TYPE_CHECKING:
     from torchtd.envs.finite.mdp import MDP
-
-HORIZONS = (1e3, 1e6, 1e9, 1e12)  # 1 / (1 − γ) on the way to the long run
 
 
 def optimal_return(mdp: "MDP") -> float:
@@ -35,10 +31,29 @@ def optimal_gain(mdp: "MDP") -> float:
     return best_gain(task_of(mdp))
 
 
+def never_ends(mdp: "MDP") -> bool:
+    """Whether reward per step is what matters, because no episode can terminate.
+
+    A time limit does not count. A trap counts as an end if nothing earns more in the long run.
+    """
+    return is_endless(task_of(mdp))
+
+
+def is_endless(task: Task) -> bool:
+    return task.never_ends and not (task.can_stop and best_gain(task) == 0)
+
+
 @remembered
 def best_values(task: Task, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """The optimal values [S] and actions [S], which the caller must not change."""
+    if gamma == 1 and task.never_ends:
+        return total_rewards(task.model, gain_optimum(task))
     return optimal_values(task.model, gamma)
+
+
+@remembered
+def gain_optimum(task: Task) -> GainOptimum:
+    return optimal_gains(task.model)
 
 
 @remembered
@@ -47,6 +62,8 @@ def best_return(task: Task, limit: int | None) -> float:
     if not task.live.all():  # a loop out of reach must not count
         model, start = model.renumbered(np.flatnonzero(task.live)), start[task.live]
     try:
+        if task.never_ends and not limit:
+            return task.from_start(best_values(task, 1.0)[0])
         values = values_within(model, 1.0, limit) if limit else optimal_values(model, 1.0)[0]
     except UsageError as error:
         return error.value if isinstance(error, NoValue) else math.nan
@@ -55,15 +72,8 @@ def best_return(task: Task, limit: int | None) -> float:
 
 @remembered
 def best_gain(task: Task) -> float:
-    """A policy that is optimal at a γ near enough to 1 has the best gain (Blackwell)."""
-    if not task.never_ends:
-        return math.nan
-    model, actions, best = task.model, None, math.nan
-    with contextlib.suppress(UsageError):  # float64 may not reach the longest horizons
-        for horizon in HORIZONS if model.n_states <= SMALL else HORIZONS[:2]:
-            # Without the gain the values stay small, and their differences keep their digits.
-            centred = replace(model, reward=model.reward - np.nan_to_num(best))
-            former, actions = actions, optimal_values(centred, 1 - 1 / horizon, actions)[1]
-            if former is None or (actions != former).any():
-                best = float(np.fmax(best, score_chain(task, model.follow(actions), 0.0)[3]))
-    return best
+    """NaN if episodes can terminate, or if float64 cannot find it."""
+    with contextlib.suppress(UsageError):
+        if task.never_ends:
+            return task.from_start(gain_optimum(task).gain)
+    return math.nan

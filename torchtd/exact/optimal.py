@@ -6,19 +6,20 @@ to go on for ever with no reward. Where there is no such way, costs accrue for e
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from torchtd.errors import UsageError
 from torchtd.exact import graph, iteration
 from torchtd.exact.backups import MOST_SWEEPS, improve
+from torchtd.exact.iteration import Solved
 from torchtd.exact.linear import SMALL, Evaluator
 from torchtd.exact.model import REST, Model, some
 from torchtd.jit import compiled
 
 TIE = 1e-13  # relative; actions this close to the best count as optimal
 BALANCED = 1e-9  # relative; a loop that gains or loses less than this does neither
+SAME_SCALE = 1e-3  # of the largest value; a lower one saves work, and costs digits
 DEEP = 30  # steps; where values travel further than this, the order of the states matters
 
 
@@ -39,27 +40,62 @@ def optimal_values(
 
     `nearby` is the optimal actions at a similar γ, to start from.
     """
+    states = np.arange(model.n_states)
+    values, actions, rough = _solved(model, gamma, states, nearby)
+    part, part_values = model, values
+    # Iterative methods leave errors in proportion to the largest value. So the states with far
+    # smaller values are solved again on their own, with the others' values held fixed.
+    while rough and len(small := _far_below_largest(part_values)):
+        part, states = part.restricted(small, gamma * part_values), states[small]
+        if _satisfies_bellman(part, gamma, values[states], actions[states]):
+            break
+        former = actions.copy()
+        part_values, actions[states], rough = _solved(part, gamma, states)
+        values[states] = part_values
+        if gamma == 1:  # a tie must not close an endless loop through the larger states
+            actions = np.where(iteration.stuck(model.follow(actions)), former, actions)
+    return values, actions
+
+
+def _far_below_largest(values: np.ndarray) -> np.ndarray:
+    sizes = np.abs(values)
+    return np.flatnonzero(sizes < SAME_SCALE * sizes.max(where=sizes < np.inf, initial=0))
+
+
+def _satisfies_bellman(model: Model, gamma: float, values: np.ndarray, actions: np.ndarray) -> bool:
+    """Whether each state's Bellman error is small beside its own value, all [S]."""
+    q = model.action_values(gamma, values)
+    own = np.where(actions == REST, 0.0, q[np.arange(len(q)), actions])
+    slack = TIE * np.abs(values)
+    return bool((np.abs(own - values) <= slack).all() and (q <= (values + slack)[:, None]).all())
+
+
+def _solved(
+    model: Model, gamma: float, names: np.ndarray, nearby: np.ndarray | None = None
+) -> Solved:
+    """Solve `model` once, in order of distance if it is deep. Errors call state i `names[i]`."""
     if nearby is not None and gamma < 1:
-        return iteration.policy_iteration(model, gamma, model.legal, nearby)[::-1]
+        return iteration.policy_iteration(model, gamma, model.legal, nearby)
     distance = _distance_from_prizes(model)
     if distance is None:
-        return _optimal(model, gamma, np.arange(model.n_states), 0)
+        return _optimal(model, gamma, names, 0)
     order = graph.grouped(distance + 1, np.arange(model.n_states), distance.max() + 2)[1]
     values, actions = np.empty(model.n_states), np.empty_like(order)
-    values[order], actions[order] = _optimal(model.renumbered(order), gamma, order, distance.max())
-    return values, actions
+    found = _optimal(model.renumbered(order), gamma, names[order], distance.max())
+    values[order], actions[order], rough = found
+    return Solved(values, actions, rough)
 
 
 def tied_actions(
     model: Model, q: np.ndarray, values: np.ndarray, actions: np.ndarray
 ) -> np.ndarray:
     """The actions that are as good as the optimal `actions` [S], bool [S, A]."""
-    finite = np.where(np.isfinite(values), np.abs(values), 0.0)
-    if model.reward.min() >= 0:  # nothing cancels, so a faint trace of a far prize is no noise
-        size: Any = finite[:, None]
-    else:
-        size = iteration.noise(finite) or np.abs(model.reward) + model.expect(finite)
-    tied = q >= values[:, None] - TIE * size
+    finite = np.isfinite(values)
+    sizes = np.where(finite, np.abs(values), 0.0)
+    # Rounding is relative to the terms of a sum, which exceed the sum where they cancel.
+    cancels = model.reward.min() < 0 < model.reward.max()
+    size = np.abs(model.reward) + model.expect(sizes) if cancels else sizes[:, None]
+    tied = q >= np.where(finite, values, np.nan)[:, None] - TIE * size
     tied[actions != REST, actions[actions != REST]] = True
     return tied & model.legal
 
@@ -70,7 +106,7 @@ def finishing_policy(
     """Optimal `actions` [S], changed among the `tied` [S, A] so as to terminate where possible."""
     if np.count_nonzero(tied) <= np.count_nonzero(some(tied) & (actions != REST)):
         return actions  # there is no choice
-    tied, direct = _sure_ways(model, tied, model.actionless)
+    tied, direct = sure_ways(model, tied, model.actionless)
     if gamma == 1 and (tied & (model.reward >= 0) & ~model.exits).any():
         # With no discount a policy can dawdle at no cost, so take the ties that finish soonest.
         clock = replace(model, reward=np.full_like(model.reward, -1.0), legal=tied)
@@ -97,9 +133,7 @@ def _distance_from_prizes(model: Model) -> np.ndarray | None:
     return distance if distance.max() > DEEP else None
 
 
-def _optimal(
-    model: Model, gamma: float, names: np.ndarray, depth: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _optimal(model: Model, gamma: float, names: np.ndarray, depth: int) -> Solved:
     """With a `depth`, states are in order of distance. Errors call state i `names[i]`."""
     allowed, doomed = model.legal, np.zeros(model.n_states, bool)
     if gamma < 1:
@@ -107,7 +141,7 @@ def _optimal(
         actions = np.where(model.actionless, REST, paid.argmax(1))
     else:
         resting = some(_idle_pairs(model)) | model.actionless
-        allowed, actions = _sure_ways(model, allowed, resting)
+        allowed, actions = sure_ways(model, allowed, resting)
         doomed = ~resting & ~some(allowed)
         _refuse_gainful_loops(model, doomed, names)
     values, proved, lowest = None, False, min(0.0, model.reward.min())
@@ -122,11 +156,12 @@ def _optimal(
     elif gamma < 1 and len(model.chance) <= iteration.FEW_MOVES:
         values = np.full(model.n_states, lowest / (1 - gamma))
         proved = iteration.settles(model, gamma, actions, values)
+    rough = depth > 0
     if values is None or not proved:
-        actions, values = iteration.policy_iteration(
+        values, actions, rough = iteration.policy_iteration(
             model, gamma, allowed, actions, values, depth > 0
         )
-    return np.where(doomed, -np.inf, values), actions
+    return Solved(np.where(doomed, -np.inf, values), actions, rough)
 
 
 def _endless(model: Model, allowed: np.ndarray) -> np.ndarray:
@@ -138,7 +173,7 @@ def _idle_pairs(model: Model) -> np.ndarray:
     return _endless(model, model.legal & (model.reward == 0))
 
 
-def _sure_ways(
+def sure_ways(
     model: Model, allowed: np.ndarray, havens: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `allowed` pairs after which termination or one of `havens` [S] can be made certain.
@@ -153,6 +188,7 @@ def _sure_ways(
         if not cut_off.any():
             break
         allowed[cut_off] = False
+        allowed &= ~model.self_loops  # or each round of pruning would stop at the next of them
     actions = np.full(model.n_states, REST)
     model.across_states(_head_for_the_end, allowed, exits, np.where(havens, 0, steps + 1), actions)
     return allowed, np.where(havens, REST, actions)

@@ -3,6 +3,7 @@
 import numpy as np
 from numba import uint64
 
+from torchtd.exact.long_run import SAME_GAIN
 from torchtd.exact.task import Task
 from torchtd.jit import compiled
 
@@ -75,34 +76,36 @@ def _score(
             jump, longer, earned, more, worth, dearer = longer, jump, more, earned, dearer, worth
             span *= 2
 
-        value, gain, pays = 0.0, 0.0, False
+        value, gain, size = 0.0, 0.0, 0.0
         for i in range(uint64(len(starts))):
             value += chance[i] * worth[i + uint64(1)]
         if going and (never_ends or gamma == 1):
-            gain, pays = _loops(step, paid, jump[1:], chance, longer[:n], more)
-        if pays and gamma == 1:
-            value = np.inf if gain > 0 else -np.inf
+            gain = _loop_mean(step, paid, jump[1:], chance, longer[:n], more)
+            size = _loop_mean(step, np.abs(paid[:n]), jump[1:], chance, longer[:n], more)
+            gain = gain if abs(gain) > SAME_GAIN * size else 0.0
+        if size and gamma == 1:
+            value = gain * np.inf  # NaN where the rewards cancel
         scores[0, learner], scores[1, learner] = total, not going
         scores[2, learner], scores[3, learner] = value, gain
 
 
 @compiled
-def _loops(
+def _loop_mean(
     step: np.ndarray,
     paid: np.ndarray,
     entries: np.ndarray,
     chance: np.ndarray,
     loop: np.ndarray,
     gains: np.ndarray,
-) -> tuple[float, bool]:
-    """The mean reward per step of the loops that `entries` lie on, and whether any pays at all."""
+) -> float:
+    """The mean of `paid` round the loops that `entries` lie on, each weighted by its `chance`."""
     for place in range(len(loop)):
         loop[place] = 0  # or else the entry from which its loop was walked
-    gains[0], gain, pays = 0.0, 0.0, False
+    gains[0], gain = 0.0, 0.0
     for i in range(len(chance)):
         place, total, length = entries[i], 0.0, 0
         while place and not loop[place]:
-            total, length, pays = total + paid[place], length + 1, pays or paid[place] != 0
+            total, length = total + paid[place], length + 1
             loop[place], gains[entries[i]], place = entries[i], total / length, step[place]
         gain += chance[i] * gains[loop[place]]
-    return gain, pays
+    return gain

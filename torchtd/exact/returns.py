@@ -1,6 +1,5 @@
 """What each of a batch of deterministic policies earns from the start, exactly."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,15 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from torchtd.checks import to_numpy
 from torchtd.errors import UsageError
 from torchtd.exact.chains import Chains, Union
 from torchtd.exact.chunks import in_chunks
-from torchtd.exact.elimination import GAIN, PAYING, TRAPPED, VALUE, eliminate
+from torchtd.exact.elimination import GAIN, GAIN_SIZE, TRAPPED, VALUE, eliminate
 from torchtd.exact.iteration import stuck
 from torchtd.exact.lanes import LANES
-from torchtd.exact.linear import chain_gains
+from torchtd.exact.long_run import LongRun, endless_total, without_rounding
 from torchtd.exact.model import Model
-from torchtd.exact.optimal import NoValue, optimal_values
+from torchtd.exact.optimal import optimal_values
 from torchtd.exact.ordering import Pattern, pattern_of
 from torchtd.exact.paths import score_paths
 from torchtd.exact.stepping import stepped_sums, sums_within
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MIXING_STEPS = 500  # a chain that has not settled by then is solved instead
 LONG_RUN = 2.0**60  # steps
+RARE = 1e-9  # stepping could overlook a move with a smaller chance, which may decide the gain
 WORTH_SHARING = 30  # nanoseconds a row; above this it pays to look for identical policies
 MOST_SHARED_STATES = 150_000  # beyond this, a bundle of chains takes too much memory
 
@@ -36,7 +37,7 @@ class PolicyScores(NamedTuple):
 
     returns: np.ndarray  # undiscounted, in the time limit; NaN with none, unless it finishes
     finishes: np.ndarray  # bool: it is sure to terminate, given unlimited time
-    start_value: np.ndarray  # discounted, with no time limit; ±inf if it pays for ever at γ = 1
+    start_value: np.ndarray  # discounted, with no time limit; ±inf or NaN if it has no total
     reward_per_step: np.ndarray  # in the long run; NaN unless the task never ends
 
 
@@ -63,7 +64,7 @@ def score_policies(
     """
     task, policies = task_of(mdp), _checked(mdp, policies)
     n, method = len(policies), _method_for(task)
-    gamma = np.broadcast_to(np.asarray(gamma, float), n)
+    gamma = np.broadcast_to(to_numpy(gamma).astype(float), n)
     alike = (
         _first_alike(policies, gamma) if method.cost > WORTH_SHARING * (100 + mdp.n_rows) else None
     )
@@ -109,7 +110,7 @@ def score_chain(task: Task, chain: Model, gamma: float) -> tuple[float, bool, fl
     distance = chain.steps_from(task.start > 0)
     if not (reached := distance >= 0).all():
         chain = chain.renumbered(np.flatnonzero(reached))
-    start, finishes = task.start[reached], not (task.never_ends or stuck(chain).any())
+    start, finishes = task.start[reached], task.can_stop and not stuck(chain).any()
     asked = {
         "return": (1.0, task.limit or (math.inf if finishes else 0)),
         "value": (gamma, math.inf if finishes or gamma < 1 else 0),
@@ -124,19 +125,34 @@ def score_chain(task: Task, chain: Model, gamma: float) -> tuple[float, bool, fl
         # Episodes too long for float64 to add up are as good as endless.
         total = _start_value(chain, start, 1.0) if finishes else math.nan
         finishes = math.isfinite(total)
-    if math.isnan(value) or (gamma == 1 and not finishes):
+    endless = gamma == 1 and not finishes
+    # Stepping's gain is in doubt if it is near 0, where its sign decides the total.
+    sure = chain.chance.min(initial=1) > RARE and abs(gain) > RARE * np.abs(chain.reward).max()
+    pays_for_ever = sure
+    if (task.never_ends or endless) and not sure:
+        gain, pays_for_ever = _start_gain(chain, start)
+    if endless and pays_for_ever:
+        value = endless_total(gain)
+    elif endless or math.isnan(value):
         value = _start_value(chain, start, gamma)
-    if math.isnan(gain) and task.never_ends:
-        with contextlib.suppress(UsageError):
-            gain = start @ chain_gains(chain)
     return float(total), finishes, float(value), float(gain) if task.never_ends else math.nan
 
 
 def _start_value(chain: Model, start: np.ndarray, gamma: float) -> float:
+    """NaN if float64 cannot find it."""
     try:  # with one action, the best policy is the only one
         return start[start > 0] @ optimal_values(chain, gamma)[0][start > 0]
-    except UsageError as error:
-        return math.inf if isinstance(error, NoValue) and error.value > 0 else -math.inf
+    except UsageError:
+        return math.nan
+
+
+def _start_gain(chain: Model, start: np.ndarray) -> tuple[Any, bool]:
+    """The gain, or NaN if float64 cannot find it, and whether rewards go on for ever."""
+    try:
+        own = LongRun(chain)
+    except UsageError:
+        return math.nan, True
+    return without_rounding(start @ own.gain, size := start @ own.size), size > 0
 
 
 @remembered
@@ -173,11 +189,12 @@ def _score_bundles(
         return means.reshape(-1, len(padded))[:, : len(gamma)]
 
     plain = from_start(np.ones(len(padded)))
-    total = np.where(plain[PAYING] > 0, np.where(plain[GAIN] > 0, np.inf, -np.inf), plain[VALUE])
+    gain = without_rounding(plain[GAIN], plain[GAIN_SIZE])
+    total = np.where(plain[GAIN_SIZE] > 0, endless_total(gain), plain[VALUE])
     value = np.where(gamma < 1, from_start(gamma[padded])[VALUE], total)
     if task.limit:
         total = sums_within(chains, task.start, task.limit).ravel()[: len(gamma)]
-    return np.stack([total, plain[TRAPPED] == 0, value, plain[GAIN]])
+    return np.stack([total, plain[TRAPPED] == 0, value, gain])
 
 
 def _score_each(task: Task, actions: np.ndarray, gamma: np.ndarray) -> np.ndarray:
@@ -194,7 +211,7 @@ def _first_alike(policies: np.ndarray, gamma: np.ndarray) -> np.ndarray:
 
 
 def _checked(mdp: "MDP", policies: Any) -> np.ndarray:
-    policies = np.asarray(policies)
+    policies = to_numpy(policies)
     if policies.ndim != 2 or policies.shape[1] != mdp.n_rows or policies.dtype.kind not in "iu":
         raise UsageError(
             f"Policies must be whole numbers of shape [n, {mdp.n_rows}], "

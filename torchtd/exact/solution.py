@@ -15,6 +15,7 @@ from torchtd.errors import UsageError
 from torchtd.exact import optima
 from torchtd.exact.task import task_of
 from torchtd.exact.values import Values
+from torchtd.ops.memory import free_memory
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +61,18 @@ class Solution:
         """With a horizon, the best action at each step: int64 [horizon, rows]."""
         if self.horizon is None:
             raise UsageError("With no horizon, `policy` is the best at every step.")
-        return torch.from_numpy(np.stack([each.greedy for each in self._values.stages()][::-1]))
+        self._require_memory(16)
+        last = [each.greedy for each in self._values.stages()][::-1]
+        return torch.from_numpy(np.pad(last, ((self.horizon - len(last), 0), (0, 0)), "edge"))
+
+    def _require_memory(self, entry_bytes: int) -> None:
+        """Refuse a horizon whose every step and row cannot be given that many bytes."""
+        most = free_memory(torch.device("cpu")) // (entry_bytes * self._task.n_rows)
+        if (self.horizon or 0) > most:
+            raise UsageError(
+                f"There is memory for the policies of {most:,} steps, and the horizon is "
+                f"{self.horizon:,}. Give a shorter one, or leave horizon out."
+            )
 
     @cached_property
     def scored(self) -> torch.Tensor:
@@ -91,11 +103,19 @@ class Solution:
         return optima.best_return(self._task, self.horizon or self._task.limit)
 
     @property
-    def gain(self) -> float:
-        """The best long-run reward per step, or the evaluated policy's. NaN if episodes can end."""
-        if self._values.probabilities is None:
-            return optima.best_gain(self._task)
+    def expected_gain(self) -> float:
+        """This policy's reward per step in the long run. NaN if episodes can terminate."""
         return self._values.earnings[1]
+
+    @property
+    def optimal_gain(self) -> float:
+        """The highest `expected_gain` that any policy has."""
+        return optima.best_gain(self._task)
+
+    @property
+    def gain(self) -> float:
+        """`optimal_gain`, or if a policy is evaluated, its `expected_gain`."""
+        return self.optimal_gain if self._values.probabilities is None else self.expected_gain
 
     @property
     def upper_bound(self) -> bool:
@@ -106,34 +126,43 @@ class Solution:
         """`policy` as a table of the env's own observations and actions, for use without torchtd.
 
         Returns:
-            A line for each observation at which an episode can call for an action.
+            A line for each observation at which an episode can call for an action. With a
+            horizon, there is one for each `step` too.
         """
+        self._require_memory(100)
         rows = np.unique(self._task.rows[self._task.live])
-        return policy_rows(self.observations, self.actions, self.policy, rows)
+        chosen = self.policy if self.horizon is None else self.policies
+        return policy_rows(self.observations, self.actions, chosen, rows)
 
     def facts(self) -> dict[str, str]:
         """The main figures in words, by what each is of."""
-        optimal, limit = self._values.probabilities is None, self.horizon or self._task.limit
-        whose, within = "optimal" if optimal else "the policy's", f"within {limit or 0:,} steps"
-        notes = f"γ = {self.gamma:g}" + (f", {within}" if self.horizon else "")
+        task, optimal = self._task, self._values.probabilities is None
+        limit, endless = self.horizon or task.limit, optima.is_endless(task)
+        its, within = "its" if optimal else "the policy's", f"within {limit or 0:,} steps"
+        notes = f"gamma {self.gamma:g}" + (f", {within}" if self.horizon else "")
+        if endless and not math.isfinite(self.start_value):
+            notes += "; the rewards never stop, so policies are compared by their gain"
         facts = {
-            "states × actions": f"{self._task.n_rows} × {self._task.model.n_actions}",
-            f"{whose} start value": f"{self.start_value:.10f}  ({notes})",
+            "states x actions": f"{task.n_rows} x {task.model.n_actions}",
+            f"{'optimal' if optimal else its} start value": _figure(self.start_value, notes),
         }
-        notes = f"undiscounted, {within if limit else 'with no time limit'}"
-        if limit or not self._task.never_ends:
-            facts["its return" if optimal else "the policy's return"] = (
+        if limit or not endless:
+            facts[f"{its} return"] = (
                 "none: the policy may never finish, and there is no time limit"
                 if math.isnan(self.expected_return)
-                else f"{self.expected_return:.10f}  ({notes})"
+                else _figure(
+                    self.expected_return,
+                    f"undiscounted, {within if limit else 'with no time limit'}",
+                )
             )
             if optimal and math.isfinite(self.optimal_return):
-                facts["optimal return"] = f"{self.optimal_return:.10f}  (the most for any policy)"
-        if self._task.never_ends and not self.horizon:
-            facts[f"{whose} gain"] = f"{self.gain:.10f}  (reward per step, in the long run)"
+                facts["optimal return"] = _figure(self.optimal_return, "the most for any policy")
+        if endless and not self.horizon:
+            facts[f"{its} gain"] = _figure(self.expected_gain, "reward per step, in the long run")
+            facts["optimal gain"] = _figure(self.optimal_gain, "the most for any policy")
         if self.upper_bound:
             facts["hidden state"] = (
-                "these figures are for an agent that sees it, and an upper bound for any other"
+                "the optimal figures are for an agent that sees it, and an upper bound for any other"
             )
         return facts
 
@@ -148,6 +177,10 @@ class Solution:
     def __repr__(self) -> str:
         bound = ", an upper bound" if self.upper_bound else ""
         return f"Solution(gamma={self.gamma}, start_value={self.start_value:.10g}{bound})"
+
+
+def _figure(number: float, notes: str) -> str:
+    return f"{'none' if math.isnan(number) else f'{number:.10f}'}  ({notes})"
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -9,6 +9,7 @@ from torchtd.exact.lanes import aligned_zeros, get, packed, put
 from torchtd.jit import compiled
 
 STEADY = 1e-9  # a distribution whose shape changes by less than this only decays
+GROWING = 1e-6  # relative; a state whose chance rises by more in a step is still filling
 AGREED = 1e-12  # relative; two estimates of a sum that are this close are right
 LONGEST_CALL = 2e7  # links followed between two chances for Ctrl-C
 
@@ -25,7 +26,7 @@ def stepped_sums(
     gamma, horizon = np.array(asked, float).T[..., None, None]
     present, before = aligned_zeros(2, bundles, n, lanes)
     present[:] = start[:, None]
-    sums = np.zeros((len(asked), bundles, lanes))
+    sums, largest_reward = np.zeros((len(asked), bundles, lanes)), np.abs(chains.reward).max(1)
     answers, estimates, done = sums * math.nan, sums * math.nan, 0
     while done < most_steps and np.isnan(answers).any():
         stretch = min(max(32 * lanes, done // 4), LONGEST_CALL / (n + len(chains.successor)))
@@ -51,7 +52,11 @@ def stepped_sums(
             series = np.where(decay * left < 0, np.expm1(decay * left) / np.expm1(decay), left)
             tail = (rate := gamma**done * _weighted(present, chains.reward)) * series
             former, estimates = estimates, sums + np.where(rate == 0, 0, tail)
-            agreed = np.abs(estimates - former) - AGREED * (np.abs(sums) + np.abs(tail)) <= 0
+            # A trickle too small to change the shape may still be on its way to a huge reward.
+            trickle = _weighted(np.maximum(present - before * (1 + GROWING), 0))
+            unseen = np.where(trickle > 0, trickle * largest_reward * gamma**done * series, 0)
+            doubt = np.maximum(np.abs(estimates - former), unseen)
+            agreed = doubt - AGREED * (np.abs(sums) + np.abs(tail)) <= 0
         answers = np.where(np.isnan(answers) & (steady & agreed | (left == 0)), estimates, answers)
     return answers
 

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from torchtd.errors import UsageError
-from torchtd.exact.model import Model, some
+from torchtd.exact.model import Model
 
 if TYPE_CHECKING:
     from torchtd.envs.finite.mdp import MDP
@@ -36,10 +36,17 @@ class Task:
 
         self.model = model = Model.of(mdp)
         self.ended = np.zeros(mdp.n_states, bool)  # the states entered only by terminating
+        self.can_stop = False  # by terminating, or by entering a trap
+        self.never_ends = True  # no episode can terminate, though it may enter a trap
         if model.exits.any():
             last = np.flatnonzero(mdp.terminated)
             state = (np.searchsorted(mdp.first, last, "right") - 1) // mdp.n_actions
-            self.ended[mdp.next_state[last[self.live[state] & (mdp.probability[last] > 0)]]] = True
+            last = last[self.live[state] & (mdp.probability[last] > 0)]
+            self.can_stop = len(last) > 0
+            self.never_ends = not self.can_stop or bool(
+                mdp.trapped is not None and mdp.trapped[last].all()
+            )
+            self.ended[mdp.next_state[last]] = True
             self.ended &= ~self.live
             # What is listed for a state that no episode continues from, a loop say, does not count.
             needed = model.steps_from(~self.ended) >= 0
@@ -51,10 +58,6 @@ class Task:
         return self.model.steps_from(self.start > 0) >= 0
 
     @cached_property
-    def never_ends(self) -> bool:
-        return not (self.model.exits.any() and some(self.model.exits)[self.live].any())
-
-    @cached_property
     def legal_rows(self) -> np.ndarray:
         """bool [rows, A]"""
         legal = np.zeros((self.n_rows, self.model.n_actions), bool)
@@ -63,7 +66,8 @@ class Task:
 
     def from_start(self, values: np.ndarray) -> float:
         """The mean of `values` [S] over the starts."""
-        return float((self.start[self.starts] * values[self.starts]).sum())
+        with np.errstate(invalid="ignore"):  # inf and −inf have no mean
+            return float((self.start[self.starts] * values[self.starts]).sum())
 
 
 _tasks: "WeakKeyDictionary[MDP, Task]" = WeakKeyDictionary()
@@ -87,11 +91,6 @@ def remembered(question: Callable[..., Answer]) -> Callable[..., Answer]:
         return found
 
     return answer
-
-
-def never_ends(mdp: "MDP") -> bool:
-    """Whether no episode can terminate, whatever the policy. A time limit does not count."""
-    return task_of(mdp).never_ends
 
 
 def terminal_rows(mdp: "MDP") -> np.ndarray:

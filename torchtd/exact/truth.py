@@ -1,6 +1,7 @@
 """What a batch of learners is scored against: the exact values at each one's own γ."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,14 @@ from torchtd.errors import UsageError
 from torchtd.exact import optima
 from torchtd.exact.optimal import optimal_values
 from torchtd.exact.returns import PolicyScores, score_chain
-from torchtd.exact.task import task_of
+from torchtd.exact.task import Task, remembered, task_of
 from torchtd.exact.values import Values
 
 if TYPE_CHECKING:
     from torchtd.envs.finite.mdp import MDP
 
 NO_GAP = 1e-9  # relative; a smaller shortfall is rounding
+CANCELLED = 1e-10  # of the usual reward: what rounding may leave of a sum that should be 0
 
 
 class Truth:
@@ -54,13 +56,14 @@ class Truth:
         Where V* is not a finite number, returns within the time limit stand in for the values,
         and with no limit rewards per step do.
         """
-        best, own, task = self.start_value, scores.start_value, self.task
+        best, task = self.start_value, self.task
+        # A policy whose total has no value falls short of any that has one.
+        own = np.where(np.isnan(scores.start_value), -np.inf, scores.start_value)
         if not (finite := np.isfinite(best)).all():
             other = optima.best_return(task, task.limit) if task.limit else optima.best_gain(task)
             own = np.where(finite, own, scores.returns if task.limit else scores.reward_per_step)
             best = np.where(finite, best, other)
-        rounding = NO_GAP * np.abs(best) + self._rounding
-        return np.where(best - own <= rounding, 0.0, best - own)
+        return _shortfall(task, best, own)
 
     @property
     def expected_return(self) -> float:
@@ -73,12 +76,6 @@ class Truth:
         return self._earnings[3]
 
     @cached_property
-    def _rounding(self) -> float:
-        """What may be left of a sum that should be 0, which takes a negative reward."""
-        reward = self.task.model.reward
-        return 1e-12 * np.median(np.abs(reward[reward != 0])) if reward.min() < 0 else 0.0
-
-    @cached_property
     def _earnings(self) -> tuple[float, bool, float, float]:
         if self.probabilities is None:
             return math.nan, False, math.nan, math.nan
@@ -86,10 +83,35 @@ class Truth:
         return score_chain(self.task, chain, 0.0)
 
     def _solved(self, gamma: float, nearby: Values | None) -> Values:
-        if nearby is None or self.probabilities is not None:
+        if nearby is None or gamma == 1 or self.probabilities is not None:
             return Values.of(self.task, gamma, self.probabilities)
         solved = optimal_values(self.task.model, gamma, nearby.optimal_actions)
         return Values(self.task, gamma, None, None, *solved)
+
+
+def gain_gap(mdp: "MDP", gains: np.ndarray) -> np.ndarray:
+    """The optimal reward per step less `gains` [n], and exactly 0 for an optimal policy."""
+    task = task_of(mdp)
+    return _shortfall(task, np.float64(optima.best_gain(task)), gains)
+
+
+def _shortfall(task: Task, best: np.ndarray | np.float64, own: np.ndarray) -> np.ndarray:
+    """`best` − `own`, with 0 where that is only rounding."""
+    gap = np.where(best - own <= NO_GAP * np.abs(best), 0.0, best - own)
+    reward = task.model.reward
+    # Where rewards cancel, rounding is relative to them and not to their sum.
+    if reward.min() < 0 and ((gap > 0) & (gap <= CANCELLED * np.abs(reward).max())).any():
+        gap[gap <= CANCELLED * _usual_reward(task)] = 0.0
+    return gap
+
+
+@remembered
+def _usual_reward(task: Task) -> float:
+    """The mean size of the rewards that good play meets, which no avoidable penalty affects."""
+    gamma = 0.99
+    chain = task.model.follow(optima.best_values(task, gamma)[1])
+    sizes = optimal_values(replace(chain, reward=np.abs(chain.reward)), gamma)[0]
+    return (1 - gamma) * task.from_start(sizes)
 
 
 def _attained(values: Values) -> bool:

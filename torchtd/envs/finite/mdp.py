@@ -19,7 +19,8 @@ from torchtd.envs.finite.starts import checked_start, observed_start
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 
-_ARRAYS = (*Outcomes._fields[2:], "start", "advised", "row")
+_PER_OUTCOME = (*Outcomes._fields[3:], "trapped")
+_ARRAYS = ("first", *_PER_OUTCOME, "start", "advised", "row")
 
 
 class MDP(gymnasium.Env):
@@ -33,8 +34,8 @@ class MDP(gymnasium.Env):
             each `state * n_actions + action`. An action that has none is illegal.
         rewards: [state, action], or shaped like `transitions`. -inf makes an action illegal.
         start: A state, or one probability for each. By default, any that is not an end.
-        terminal: The states that end an episode when entered. So does any state that can only
-            stay where it is, for no reward.
+        terminal: The states that end an episode when entered. So does a trap, a state that can
+            only stay where it is for no reward, except where reward per step is measured.
         time_limit: The steps after which an episode is truncated.
     """
 
@@ -45,6 +46,7 @@ class MDP(gymnasium.Env):
     next_state: np.ndarray  # int32 [O]
     reward: np.ndarray  # float64 [O], the mean
     terminated: np.ndarray  # bool [O]
+    trapped: np.ndarray | None  # bool [O]: terminated only because it enters a trap
     reward_std: np.ndarray | None  # float64 [O], of normal noise
     start: np.ndarray  # float64 [S]
     legal: np.ndarray  # bool [S, A]: the pair has outcomes
@@ -69,7 +71,7 @@ class MDP(gymnasium.Env):
         time_limit: int | None = None,
     ) -> None:
         table = outcomes.from_matrices(transitions, rewards, terminal)
-        self._adopt(outcomes.with_ends(table), start, time_limit)
+        self._adopt(table, start, time_limit, trapped=outcomes.into_traps(table))
 
     @classmethod
     def from_action_matrices(cls, transitions: Any, rewards: Any, **rest: Any) -> Self:
@@ -231,9 +233,9 @@ class MDP(gymnasium.Env):
     def assemble(
         cls, table: Outcomes, start: Any, time_limit: int | None = None, **rest: Any
     ) -> Self:
-        """From checked outcomes; `rest` is any of grid, advised, row, observations and actions."""
+        """From checked outcomes; `rest` may give grid, advised, row, the codecs and trapped."""
         mdp = cls.__new__(cls)
-        mdp._adopt(outcomes.with_ends(table), start, time_limit, **rest)
+        mdp._adopt(table, start, time_limit, **{"trapped": outcomes.into_traps(table)} | rest)
         return mdp
 
     def _adopt(
@@ -246,8 +248,11 @@ class MDP(gymnasium.Env):
         row: np.ndarray | None = None,
         observations: Codec | None = None,
         actions: Codec | None = None,
+        trapped: np.ndarray | None = None,
     ) -> None:
-        vars(self).update(table._asdict())
+        if trapped is not None:  # nothing more can be earned, so learners need not wait there
+            table = table._replace(terminated=table.terminated | trapped)
+        vars(self).update(table._asdict(), trapped=trapped)
         self.grid, self.advised, self.row, self.timelines = grid, advised, row, None
         self.time_limit = checked_limit(time_limit)
         self.observations = observations or Codec(Discrete(self.n_states))
@@ -322,6 +327,17 @@ class MDP(gymnasium.Env):
         """This MDP with episodes that begin at an observation, or by one probability for each."""
         return self._each(lambda mdp: mdp.changed(start=observed_start(mdp, start)))
 
+    def staying_in_traps(self) -> "MDP":
+        """This MDP with episodes that go on in a trap, as they must to measure reward per step."""
+        plain = timelines.members(timelines.lines_of(self))
+        if all(mdp.trapped is None for mdp in plain):
+            return self
+        return self._each(lambda mdp: mdp.changed(terminated=mdp.real_ends(), trapped=None))
+
+    def real_ends(self) -> np.ndarray:
+        """The outcomes that the env itself calls terminal, bool [O]."""
+        return self.terminated if self.trapped is None else self.terminated & ~self.trapped
+
     def masked(self) -> "MDP":
         """This MDP with only the advised actions legal."""
         return self if self.advised is None else self._each(_only_advised)
@@ -357,6 +373,7 @@ class MDP(gymnasium.Env):
                 row=saved.get("row"),
                 observations=Codec.from_json(observations),
                 actions=Codec.from_json(actions),
+                trapped=saved.get("trapped"),
             )
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise UsageError(f"The saved MDP is damaged: {error}") from error
@@ -431,7 +448,7 @@ def _only_advised(mdp: MDP) -> MDP:
     counts, advised = np.diff(mdp.first), np.ravel(mdp.advised)  # type: ignore[arg-type]
     kept = advised.repeat(counts)
     arrays = mdp.to_arrays()
-    arrays |= {name: arrays[name][kept] for name in Outcomes._fields[3:] if name in arrays}
+    arrays |= {name: arrays[name][kept] for name in _PER_OUTCOME if name in arrays}
     return MDP.from_saved(arrays | {"first": np.append(0, np.cumsum(counts * advised))})
 
 

@@ -260,8 +260,11 @@ def at_random(
     )
 
 
-def with_ends(table: Outcomes) -> Outcomes:
-    """Terminate on entering a state that can only stay where it is, for no reward."""
+def into_traps(table: Outcomes) -> np.ndarray | None:
+    """The outcomes, bool [O], that enter a trap without terminating; None if there are none.
+
+    A trap is a state that can only stay where it is, for no reward.
+    """
     bounds = table.first[:: table.n_actions]
     # Few states' first outcome stays for nothing, and only those are looked at further.
     firsts = bounds[:-1].clip(max=len(table.reward) - 1)
@@ -272,9 +275,7 @@ def with_ends(table: Outcomes) -> Outcomes:
     if table.reward_std is not None:
         eventful |= table.reward_std[own] != 0
     absorbing = np.setdiff1d(state[~table.terminated[own]], state[eventful])
-    if not len(absorbing):
-        return table
-    return table._replace(terminated=table.terminated | np.isin(table.next_state, absorbing))
+    return np.isin(table.next_state, absorbing) & ~table.terminated if len(absorbing) else None
 
 
 def _matrix(values: Any, name: str) -> Any:

@@ -11,6 +11,7 @@ _BYTES_PER_OUTCOME = 100  # with the solvers' copies
 
 def restarting(mdp: MDP) -> MDP:
     """The MDP in which each termination leads to the start of the next episode."""
+    mdp = mdp.staying_in_traps()
     if not mdp.terminated.any():
         return mdp
     starts = np.flatnonzero(mdp.start)

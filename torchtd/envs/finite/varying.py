@@ -66,4 +66,4 @@ def _side_by_side(mdp: MDP) -> MDP:
     )
     row = np.tile(np.arange(n_states) if mdp.row is None else mdp.row, len(members))
     start = np.pad(mdp.start, (0, table.n_states - n_states))
-    return MDP.assemble(table, start, row=row, observations=mdp.observations)
+    return MDP.assemble(table, start, row=row, observations=mdp.observations, trapped=None)
