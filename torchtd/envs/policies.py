@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 SUM_TOLERANCE = 1e-5  # wide enough for probabilities that were computed in float32
 
 
+class Quota(NamedTuple):
+    """Each of n policies plays whole episodes until it has ended `episodes` and taken `steps`."""
+
+    episodes: np.ndarray  # int [n]; one with 0 does not play
+    steps: int
+    cap: np.ndarray  # int [n]: with no time limit, the steps after which an episode is given up
+
+
 class Played(NamedTuple):
     """What each of n policies did in its scoring episodes, [n] each."""
 
@@ -39,14 +47,21 @@ def greedy(values: Any, legal: Any = None) -> np.ndarray:
     return winners.argmax(-1)
 
 
-def sample(chances: np.ndarray, legal: np.ndarray | None, uniform: np.ndarray) -> np.ndarray:
-    """int64 [n], drawn by `uniform` [n] from `chances` [n, A] among the legal actions.
+def normalised(chances: Any, legal: np.ndarray | None) -> np.ndarray:
+    """Probabilities, float64 [..., A], in proportion to the `chances` of the `legal` actions.
 
     Where no legal action has any chance, all the legal ones have the same.
     """
-    allowed = np.ones(chances.shape, bool) if legal is None else legal
-    weights = chances * allowed
-    running = np.where(weights.any(1, keepdims=True), weights, allowed).cumsum(1)
+    chances = to_numpy(chances).astype(np.float64)
+    allowed = True if legal is None else legal | ~legal.any(-1, keepdims=True)
+    weights = np.where(allowed & (chances > 0), np.minimum(chances, 1e30), 0.0)
+    weights = np.where(weights.any(-1, keepdims=True), weights, allowed)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def sample(chances: np.ndarray, legal: np.ndarray | None, uniform: np.ndarray) -> np.ndarray:
+    """int64 [n], drawn by `uniform` [n] from `chances` [n, A] among the legal actions."""
+    running = normalised(chances, legal).cumsum(1)
     return (running <= uniform[:, None] * running[:, -1:]).sum(1)
 
 

@@ -4,7 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchtd.exact.optima import never_ends, optimal_gain, optimal_return
+    from torchtd.exact.optima import (
+        never_ends,
+        optimal_gain,
+        optimal_return,
+        optimal_returns_by_row,
+    )
     from torchtd.exact.returns import PolicyScores, greedy_returns, score_policies, scoring_cost
     from torchtd.exact.scores import score_tables
     from torchtd.exact.solution import Solution, solve, solve_mdp
@@ -20,6 +25,7 @@ __all__ = [
     "never_ends",
     "optimal_gain",
     "optimal_return",
+    "optimal_returns_by_row",
     "score_policies",
     "score_tables",
     "scoring_cost",

@@ -49,12 +49,15 @@ class Union:
         self.successor = successor[: self.first[-1]].copy()
         self.first.flags.writeable = self.successor.flags.writeable = False  # as a model's are
 
-    def follow(self, actions: np.ndarray) -> Chains:
-        """The chains of deterministic policies, int [bundles, LANES, S]."""
+    def follow(self, policies: np.ndarray) -> Chains:
+        """The chains of actions, int [bundles, LANES, S], or of probabilities, […, S, A]."""
         sizes = len(self.successor), self.model.n_states, self.model.n_states
-        chance, reward, ending = (aligned_zeros(len(actions), size, LANES) for size in sizes)
+        chance, reward, ending = (aligned_zeros(len(policies), size, LANES) for size in sizes)
         model = (*self.model.moves, self.model.reward, self.model.ending, self.link)
-        _follow(model, actions.astype(np.uint32, order="C"), chance, reward, ending)
+        if policies.ndim == 3:
+            _follow(model, policies.astype(np.uint32, order="C"), chance, reward, ending)
+        else:
+            _mix(model, np.ascontiguousarray(policies), chance, reward, ending)
         return Chains(self.first, self.successor, chance, reward, ending)
 
 
@@ -92,3 +95,16 @@ def _follow(
                 pair = state * reward.shape[1] + action
                 for move in range(first[pair], first[pair + 1]):
                     chances[bundle, link[move], lane] += chance[move]
+
+
+@compiled
+def _mix(
+    model: tuple, shares: np.ndarray, chances: np.ndarray, rewards: np.ndarray, endings: np.ndarray
+) -> None:
+    first, _, chance, reward, ending, link = model
+    for bundle, lane, state, action in np.ndindex(shares.shape):
+        share, pair = shares[bundle, lane, state, action], state * reward.shape[1] + action
+        rewards[bundle, state, lane] += share * reward[state, action]
+        endings[bundle, state, lane] += share * ending[state, action]
+        for move in range(first[pair], first[pair + 1]):
+            chances[bundle, link[move], lane] += share * chance[move]

@@ -26,6 +26,18 @@ def optimal_return(mdp: "MDP") -> float:
     return best_return(task, task.limit)
 
 
+def optimal_returns_by_row(mdp: "MDP") -> np.ndarray:
+    """The `optimal_return` of an episode that starts in each row, [rows]. It needs a time limit."""
+    task = task_of(mdp)
+    assert task.limit
+    starts = np.bincount(task.rows, task.start, task.n_rows)
+    weights = np.where(starts[task.rows] > 0, task.start, 1.0)
+    totals = np.bincount(
+        task.rows, weights * values_within(task.model, 1.0, task.limit), len(starts)
+    )
+    return totals / np.maximum(np.bincount(task.rows, weights, len(starts)), 1e-300)
+
+
 def optimal_gain(mdp: "MDP") -> float:
     """The highest long-run reward per step from the start, or NaN if episodes can terminate."""
     return best_gain(task_of(mdp))

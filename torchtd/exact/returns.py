@@ -1,4 +1,4 @@
-"""What each of a batch of deterministic policies earns from the start, exactly."""
+"""What each of a batch of policies earns from the start, exactly."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from torchtd.checks import to_numpy
+from torchtd.envs.policies import normalised
 from torchtd.errors import UsageError
 from torchtd.exact.chains import Chains, Union
 from torchtd.exact.chunks import in_chunks
@@ -51,11 +52,12 @@ class _Method(NamedTuple):
 def score_policies(
     mdp: "MDP", policies: Any, gamma: Any, progress: Callable[[int], Any] | None = None
 ) -> PolicyScores:
-    """Score deterministic policies. A policy's figures do not depend on the rest of the batch.
+    """Score policies. A policy's figures do not depend on the rest of the batch.
 
     Args:
         mdp: The model to score them in.
-        policies: The action in each row, int [n, rows].
+        policies: The action in each row, int [n, rows], or numbers in proportion to each legal
+            action's chance, [n, rows, A].
         gamma: The discount of `start_value`, one number or [n].
         progress: Called with how many more policies are done.
 
@@ -63,18 +65,20 @@ def score_policies(
         `returns`, `finishes`, `start_value` and `reward_per_step`, [n] each.
     """
     task, policies = task_of(mdp), _checked(mdp, policies)
-    n, method = len(policies), _method_for(task)
+    n, drawn = len(policies), policies.ndim == 3
+    method = _method_for(task, drawn)
     gamma = np.broadcast_to(to_numpy(gamma).astype(float), n)
-    alike = (
-        _first_alike(policies, gamma) if method.cost > WORTH_SHARING * (100 + mdp.n_rows) else None
-    )
+    worth_sharing = not drawn and method.cost > WORTH_SHARING * (100 + mdp.n_rows)
+    alike = _first_alike(policies, gamma) if worth_sharing else None
     distinct = np.arange(n) if alike is None else np.flatnonzero(alike == np.arange(n))
     scores, reported = np.empty((4, n)), 0
 
     def work(begin: int, end: int) -> None:
         part = distinct[begin * method.together : end * method.together]
         actions = policies[part].take(task.rows, 1) if task.hidden else policies[part]
-        if mdp.restricted:
+        if drawn:
+            actions = normalised(actions, task.legal)
+        elif mdp.restricted:
             _refuse_illegal(task, actions, part)
         scores[:, part] = method.score(task, actions, gamma[part])
 
@@ -102,7 +106,7 @@ def greedy_returns(mdp: "MDP", policies: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def scoring_cost(mdp: "MDP") -> float:
     """Roughly the nanoseconds that one core takes to score a table and its greedy policy."""
-    return _method_for(task_of(mdp)).cost + mdp.n_rows * mdp.n_actions
+    return _method_for(task_of(mdp), False).cost + mdp.n_rows * mdp.n_actions
 
 
 def score_chain(task: Task, chain: Model, gamma: float) -> tuple[float, bool, float, float]:
@@ -156,14 +160,15 @@ def _start_gain(chain: Model, start: np.ndarray) -> tuple[Any, bool]:
 
 
 @remembered
-def _method_for(task: Task) -> _Method:
+def _method_for(task: Task, drawn: bool) -> _Method:
+    """The quickest way to score policies: those with one action in each row, or `drawn` ones."""
     model, n = task.model, task.model.n_states
-    if model.deterministic:
+    if model.deterministic and not drawn:
         successor = np.full(model.reward.size, n, np.uint32)
         successor[model.pair] = model.successor
         reached = min(n, len(task.starts) * 100)
         return _Method(partial(score_paths, successor), 50 + n + 12 * reached, n)
-    size = n + len(model.chance) * n / model.legal.sum()
+    size = n + len(model.chance) * (1 if drawn else n / model.legal.sum())
     alone = 3e5 + 100 * size
     if n <= MOST_SHARED_STATES and len((union := Union(model)).successor) < 1e4 + LANES * size:
         pattern = pattern_of(union.first, union.successor, LANES * 3 * alone)
@@ -181,7 +186,7 @@ def _score_bundles(
 ) -> np.ndarray:
     """Policies whose chains share the union's graph are solved side by side, in lanes."""
     padded = np.minimum(np.arange(len(gamma) + -len(gamma) % LANES), len(gamma) - 1)
-    chains = union.follow(actions[padded].reshape(-1, LANES, actions.shape[1]))
+    chains = union.follow(actions[padded].reshape(-1, LANES, *actions.shape[1:]))
 
     def from_start(discounts: np.ndarray) -> np.ndarray:
         sums = eliminate(chains, pattern, discounts.reshape(-1, 1, LANES), task.starts)
@@ -198,7 +203,10 @@ def _score_bundles(
 
 
 def _score_each(task: Task, actions: np.ndarray, gamma: np.ndarray) -> np.ndarray:
-    chains = (task.model.follow(policy.astype(np.int64)) for policy in actions)
+    if actions.ndim == 3:
+        chains = map(task.model.under, actions)
+    else:
+        chains = map(task.model.follow, actions.astype(np.int64))
     return np.transpose([score_chain(task, *each) for each in zip(chains, gamma, strict=True)])
 
 
@@ -212,10 +220,12 @@ def _first_alike(policies: np.ndarray, gamma: np.ndarray) -> np.ndarray:
 
 def _checked(mdp: "MDP", policies: Any) -> np.ndarray:
     policies = to_numpy(policies)
+    if policies.shape[1:] == (mdp.n_rows, mdp.n_actions):
+        return policies
     if policies.ndim != 2 or policies.shape[1] != mdp.n_rows or policies.dtype.kind not in "iu":
         raise UsageError(
-            f"Policies must be whole numbers of shape [n, {mdp.n_rows}], "
-            f"not {policies.dtype} of shape {list(policies.shape)}."
+            f"Policies must be whole numbers of shape [n, {mdp.n_rows}], or chances of shape "
+            f"[n, {mdp.n_rows}, {mdp.n_actions}], not {policies.dtype} of shape {list(policies.shape)}."
         )
     if policies.size and not 0 <= policies.min() <= policies.max() < mdp.n_actions:
         raise UsageError(f"Policies' actions must be from 0 to {mdp.n_actions - 1}.")

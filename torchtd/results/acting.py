@@ -9,7 +9,7 @@ import torch
 from torchtd.checks import to_numpy
 from torchtd.envs.finite.mdp import legal_rows
 from torchtd.envs.gym.masks import KEY, mask_in
-from torchtd.envs.policies import greedy, policy_rows
+from torchtd.envs.policies import greedy, normalised, policy_rows
 from torchtd.errors import UsageError
 from torchtd.results.record import RunRecord
 from torchtd.results.scoring import Results, preferences
@@ -59,6 +59,11 @@ class GreedyPolicies:
         return policy_rows(
             self.record.observations, self.record.actions, *self.in_every_row(learner)
         )
+
+    def probabilities(self, chances: torch.Tensor) -> torch.Tensor:
+        """[n_envs, S, A], from numbers in proportion to them."""
+        legal = None if self._seen is None else self._seen & ALLOWED > 0
+        return torch.from_numpy(normalised(chances, legal))
 
     def state_values(self, q: torch.Tensor) -> torch.Tensor:
         """[n_envs, S], from tables [n_envs, S, A or 1]."""

@@ -7,9 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
-from torchtd.results.scores import SCORES
+from torchtd import exact
+from torchtd.errors import UsageError
+from torchtd.results.scores import SCORES, STOCHASTIC
 from torchtd.results.statistics import median, ranked
+from torchtd.results.summary import best_measurement
 
 if TYPE_CHECKING:
     from torchtd.results.run import Run
@@ -47,7 +51,7 @@ def summary_rows(run: "Run") -> list[Row]:
     if run.record.policy is not None:
         rows += _prediction(run)
     elif facts["never_finishes"] is not None:  # it has been scored
-        rows += [*_earnings(run), *_shares(run)]
+        rows += [*_earnings(run), *_shares(run), *_unfinished(run)]
     rows += [*_online(run), *_errors(run), *_trouble(run)]
     return rows + ([("saved in", str(run.folder))] if run.folder else [])
 
@@ -71,11 +75,35 @@ def _earnings(run: "Run") -> Iterator[Row]:
         yield SCORES[name].title, text
         if run.n_envs > 1:
             yield "", _spread(run, name)
+    yield from _best_learner(run)
+    if run.summary[f"{STOCHASTIC[name]}_median"] is not None:
+        text = f"{_median(run, STOCHASTIC[name])} for the median learner, drawing its actions"
+        yield SCORES[STOCHASTIC[name]].title, f"{text}, {'exactly' if run.mdp else 'by rollouts'}"
     yield from _fact(run, *optima.pop(name))
     for other, optimum in optima.items():
         if run.continuing and run.summary[f"{other}_median"] is not None:
             yield SCORES[other].title, f"{_median(run, other)} (median)"
             yield from _fact(run, *optimum)
+
+
+def _best_learner(run: "Run") -> Iterator[Row]:
+    """Its own score, since its policy is the one that `run.policy` gives."""
+    facts = run.summary
+    if facts["best_learner"] is None or (run.mdp and run.n_envs == 1):
+        return
+    whose = f"for learner {facts['best_learner']}"
+    if run.mdp:
+        yield "best learner", f"{number(facts['best_score'])} {whose}, exactly"
+    elif fresh := best_measurement(run):
+        per_step = fresh.score == "reward_per_step"
+        extent = _count(
+            *((fresh.steps, "fresh step") if per_step else (fresh.episodes, "fresh episode"))
+        )
+        figures = f"{number(fresh.value)} (95%: {number(fresh.low)} to {number(fresh.high)})"
+        if np.isnan(fresh.value):
+            yield "best learner", f"none {whose}, whose policy did not always finish fresh episodes"
+        else:
+            yield "best learner", f"{figures} {whose}, over {extent}"
 
 
 def _shares(run: "Run") -> Iterator[Row]:
@@ -91,14 +119,55 @@ def _shares(run: "Run") -> Iterator[Row]:
                 unit = "return" if facts["time_limit"] else "reward per step"
             text += f"; the median one is {_median(run, 'optimality_gap')} short in {unit}"
         yield "at the optimum", text
-    if facts["never_finishes"] and not run.continuing:
-        some = f"{share(facts['never_finishes'])} of the policies"
-        if not facts["time_limit"]:
-            yield "never finish", f"{some} may not terminate; they count as the worst"
-        elif run.mdp:
-            yield "never finish", f"{some} may not terminate; they count up to the time limit"
-        else:
-            yield "never finish", f"{some} ran to the time limit in every episode"
+
+
+def _unfinished(run: "Run") -> Iterator[Row]:
+    """The policies that never finish, unless going on is what the task asks for."""
+    stuck, returns = run.scores["never_finishes"] == 1, run.scores["greedy_return"]
+
+    def row(which: torch.Tensor, text: str) -> Row:
+        return "never finish", f"{share(which.double().mean().item())} of the policies {text}"
+
+    if not stuck.any():
+        return
+    if run.record.average_reward:
+        if _can_terminate(run):
+            yield row(stuck, "may not terminate, which reward per step does not hold against them")
+    elif run.continuing:
+        return
+    elif (endless := stuck & returns.isnan()).any():
+        yield row(endless, "may not terminate; they count as the worst")
+    elif run.mdp:
+        if _optimum_finishes(run):
+            yield row(stuck, "may not terminate; they count up to the time limit")
+    elif _cut_off_by_failing(run, stuck):
+        yield row(stuck, "were cut off in every episode")
+
+
+def _can_terminate(run: "Run") -> bool:
+    if run.mdp:
+        return not exact.never_ends(run.mdp.at().staying_in_traps())
+    return bool((run.results["episodes"] > run.results["truncations"]).any())
+
+
+def _optimum_finishes(run: "Run") -> bool:
+    assert run.mdp
+    try:
+        best = exact.solve_mdp(run.mdp.at(), float(np.max(run.settings.gamma)))
+    except UsageError:  # going on for ever earns without bound
+        return False
+    return bool(exact.greedy_returns(run.mdp.at(), best.policy[None])[1][0])
+
+
+def _cut_off_by_failing(run: "Run", stuck: torch.Tensor) -> bool:
+    """Without a model, whether there seems to be an end that the `stuck` [n_envs] policies miss."""
+    returns = run.scores["greedy_return"]
+    if not stuck.all():
+        return bool(returns[stuck].median() < returns[~stuck].median())
+    if _can_terminate(run):  # lasting is the aim only if it is paid for
+        return bool(returns.median() <= 0)
+    # No end was ever seen. If every episode cost the same, the goal has not been found yet.
+    return bool(returns.max() <= 0 and returns.allclose(run.scores["online_return"]))
 
 
 def _how(run: "Run") -> str:
@@ -119,7 +188,7 @@ def _spread(run: "Run", name: str) -> str:
     cut = len(values) // 20
     low, high = values[cut], values[-1 - cut]
     if not np.isfinite(low):
-        return f"the best learner: {number(values[-1])}"
+        return f"{share(float(np.isfinite(values).mean()))} of the learners have one"
     text = f"{'90% of the' if cut else 'the'} learners: {number(low)} to {number(high)}"
     if name == "greedy_return" and np.isfinite(values).all():
         mean, ends = run.summary[name], run.summary["greedy_return_interval"]

@@ -8,7 +8,7 @@ import torch
 
 from torchtd.envs.finite.mdp import MDP
 from torchtd.errors import UsageError
-from torchtd.results import format_1
+from torchtd.results import format_1, format_2
 from torchtd.results.record import RunRecord
 from torchtd.results.run import Run
 from torchtd.results.storage import RESULTS, Folder
@@ -50,4 +50,6 @@ def run_from(
 ) -> Run:
     if format == 1:
         tensors = format_1.results(tensors, record)
+    if format <= 2:
+        tensors = format_2.results(tensors, record)
     return Run.from_tensors(record, tensors, execution)

@@ -1,8 +1,8 @@
 """What a run is, apart from its results."""
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ _PLAIN = (
     "episode_cap",
     "on_policy",
     "average_reward",
+    "stochastic",
 )
 
 
@@ -46,6 +47,7 @@ class RunRecord:
     source: str = "model"  # or "extracted", "simulator" or "stepped"
     on_policy: bool = False  # a control method whose values are not Q*
     average_reward: bool = False  # it seeks the highest reward per step, with no discount
+    stochastic: bool = False  # it learns each action's chance, and not only which is best
 
     @property
     def unit(self) -> str:
@@ -54,6 +56,11 @@ class RunRecord:
     @property
     def budget(self) -> int:
         return getattr(self.settings, self.unit)
+
+    @property
+    def has_episodic_regret(self) -> bool:
+        """Whether it keeps regret, and counts that episode by episode."""
+        return "regret" in self.settings.keep and bool(self.time_limit) and not self.average_reward
 
     @cached_property
     def may_not_end(self) -> bool:
@@ -72,6 +79,8 @@ class RunRecord:
             traits.add("exact values")
         if self.may_not_end:
             traits.add("may not end")
+        if self.stochastic:
+            traits.add("stochastic")
         return traits
 
     def scores(self, *sources: str) -> list[str]:
@@ -131,6 +140,8 @@ class Execution:
     engine: str
     train_seconds: float  # in stepping the learners, without evaluating or saving
     reached: int  # the point in the budget that every learner got to
+    # Without a model: by its row, a best learner's `Measurement` on fresh episodes.
+    measured: dict[str, Sequence[Any]] = field(default_factory=dict)
 
 
 def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from torchtd.results import display
 from torchtd.results.acting import GreedyPolicies
 from torchtd.results.curves import CURVES, EVAL, Curve, MeanCurve, last_tenth, mean_curves, named
 from torchtd.results.record import Execution, RunRecord
-from torchtd.results.scores import SCORES
+from torchtd.results.scores import SCORES, STOCHASTIC
 from torchtd.results.scoring import Scorer
 from torchtd.results.storage import RESULTS, SUMMARY, Folder
 from torchtd.results.summary import summarise
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 # The word in `keep` for each kind of result, by the first part of its name. The rest always stay.
 _KEPT_AS = {
-    **dict.fromkeys(("q", "preferences", "legal", "legal_seen", "table"), "tables"),
+    **dict.fromkeys(("q", "preferences", "chances", "legal", "legal_seen", "table"), "tables"),
     **dict.fromkeys(("returns", "lengths"), "returns"),
     "curves": "curves",
     "visits": "visits",
@@ -87,6 +88,13 @@ class Run:
         return self._policies.state_values(self._result("q"))
 
     @property
+    def probabilities(self) -> torch.Tensor:
+        """[n_envs, S, A]: the stochastic policy of an algorithm that learns one, on the CPU."""
+        if not self.record.stochastic:
+            raise UsageError(f"{self.settings.algo} learns no stochastic policy; see run.policy.")
+        return self._policies.probabilities(self._result("chances"))
+
+    @property
     def tables(self) -> dict[str, torch.Tensor]:
         """An algorithm's own tables and numbers by name, [n_envs, ...] each."""
         self._result("q")
@@ -132,12 +140,24 @@ class Run:
         Args:
             progress: Whether to show a progress bar.
         """
-        if self._scorer is None or self.scored:
+        self.score_in_groups([self.n_envs], progress)
+
+    def score_in_groups(self, sizes: list[int], progress: bool = False) -> None:
+        """`score`, for learners that will be split into runs of these sizes."""
+        if (scorer := self._scorer) is None or self.scored:
             return
         results = self.results | self._as_trained
-        found = self._scorer.score(results, progress)
+        found = scorer.score(results, progress)
         found |= last_tenth(self.record.curves(results, 0, self.execution.reached))
-        self.results |= (self._undefined() | found) | self.results
+        scores = (self._undefined() | found) | self.results
+        # The best of many noisy scores is too high, so each group's best is measured again.
+        groups = torch.arange(self.n_envs, device="cpu").split(sizes)
+        chosen = [_best_among(group, scores, self.headline) for group in groups]
+        measured = zip(
+            map(str, chosen), scorer.measure(results, chosen, self.headline), strict=False
+        )
+        self.execution = replace(self.execution, measured=dict(measured))
+        self.results |= scores
         self._scorer, self._as_trained = None, {}
         for name in results.keys() & {"q", "preferences"}:
             finite = results[name].amin((1, 2)).isfinite() & results[name].amax((1, 2)).isfinite()
@@ -230,20 +250,10 @@ class Run:
 
     @cached_property
     def best_learner(self) -> int:
-        """The one with the highest greedy return, and of those the smallest optimality gap.
-
-        Where the task never ends it is the one with the smallest gap or, without a model, the
-        most reward per step.
-        """
-        scores = self.scores
-        merits = [scores["greedy_return"], -scores["optimality_gap"], scores["reward_per_step"]]
-        if self.record.policy is None and scores["never_finishes"].isnan().all():
+        """The one whose `headline` score is best, and of those the one with the smallest gap."""
+        if self.record.policy is None and self.scores["never_finishes"].isnan().all():
             notice("This run was stopped before it was scored, so learner 0 stands for the best.")
-        best = torch.arange(self.n_envs, device="cpu")
-        for merit in merits[self.headline == "reward_per_step" :]:
-            values = merit[best].nan_to_num(-torch.inf, torch.inf, -torch.inf)
-            best = best[torch.isclose(values, values.max(), rtol=1e-12, atol=0)]
-        return int(best[0])
+        return _best_among(torch.arange(self.n_envs, device="cpu"), self.scores, self.headline)
 
     @property
     def greedy_actions(self) -> torch.Tensor:
@@ -305,7 +315,7 @@ class Run:
     def write(self, folder: Folder, scored: bool = True) -> None:
         """Save the results beside the settings. Unscored ones are scored after loading."""
         run = self if scored else Run(self.record, self.execution, self.results)
-        summary = run.summary
+        summary = run.summary  # which scores it, and so comes first
         folder.write_tensors(RESULTS, self.tensors(), asdict(self.execution))
         folder.write_json(SUMMARY, summary)
         self.folder = folder.path
@@ -374,6 +384,13 @@ class Run:
 
     def _repr_html_(self) -> str:
         return display.as_html(self)
+
+
+def _best_among(learners: torch.Tensor, scores: dict[str, torch.Tensor], headline: str) -> int:
+    for name in (headline, "optimality_gap", STOCHASTIC.get(headline, headline)):
+        merit = (SCORES[name].sign * scores[name][learners]).nan_to_num(-inf, inf, -inf)
+        learners = learners[torch.isclose(merit, merit.max(), rtol=1e-12, atol=0)]
+    return int(learners[0])
 
 
 def _not_kept(name: str) -> UsageError:

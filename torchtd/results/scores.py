@@ -3,7 +3,9 @@
 from typing import Literal, NamedTuple
 
 # What is true of a run; see `RunRecord.traits`.
-Trait = Literal["control", "prediction", "model", "rollouts", "exact values", "may not end"]
+Trait = Literal[
+    "control", "prediction", "model", "rollouts", "exact values", "may not end", "stochastic"
+]
 
 
 class Score(NamedTuple):
@@ -12,8 +14,8 @@ class Score(NamedTuple):
     Attributes:
         title: Its name in a figure.
         meaning: What it is of, for someone who reads nothing else.
-        source: Whether it comes from a learner's `table`, from its `training`, or from the `task`
-            alone. Those from the table are also taken along the budget.
+        source: Whether it comes from a learner's `table`, its `chances`, its `training`, or the
+            `task` alone. Those from the table are also taken along the budget.
         needs: It is NaN in a run that lacks one of these traits.
         sign: 1 where more is better, -1 where less is, and 0 where neither is.
         lacking: What it means to have no finite value. None where that is divergence.
@@ -21,13 +23,16 @@ class Score(NamedTuple):
 
     title: str
     meaning: str
-    source: Literal["table", "training", "task"]
+    source: Literal["table", "chances", "training", "task"]
     needs: tuple[Trait, ...] = ()
     sign: int = 1
     lacking: str | None = None
 
 
 SHARES = ("at_optimum", "never_finishes")  # 0 or 1 for a learner, so their means are shares
+# For each score of the greedy policy that can head a summary, the stochastic policy's.
+STOCHASTIC = {"greedy_return": "stochastic_return", "reward_per_step": "stochastic_reward_per_step"}
+
 SCORES = {
     "greedy_return": Score(
         "greedy return",
@@ -65,6 +70,19 @@ SCORES = {
         "table",
         ("control", "rollouts"),
         sign=0,
+    ),
+    "stochastic_return": Score(
+        "stochastic return",
+        "the learned stochastic policy's expected undiscounted return within the time limit",
+        "chances",
+        ("control", "stochastic"),
+        lacking="never finish",
+    ),
+    "stochastic_reward_per_step": Score(
+        "stochastic reward per step",
+        "the learned stochastic policy's long-run reward per step",
+        "chances",
+        ("control", "stochastic", "may not end"),
     ),
     "value_error": Score(
         "value error",
@@ -112,7 +130,7 @@ SCORES = {
     ),
     "regret": Score(
         "regret",
-        "the optimal value that the actions of training gave up, in all",
+        "how far training fell short of optimal play, in all",
         "training",
         ("model",),
         sign=-1,

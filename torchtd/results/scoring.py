@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,25 +13,22 @@ from torchtd import exact
 from torchtd.checks import to_numpy
 from torchtd.envs.finite.mdp import MDP, legal_rows
 from torchtd.envs.finite.restarts import restarting
-from torchtd.envs.gym.rollouts import play_greedy
-from torchtd.envs.policies import Played
 from torchtd.envs.resolve import ResolvedEnv
+from torchtd.envs.simulated.rollouts import SimulatedRollouts
 from torchtd.errors import notice
-from torchtd.ops.rng import learner_keys
+from torchtd.results.playing import Measurement, Player, Progress
 from torchtd.results.record import RunRecord
+from torchtd.results.scores import STOCHASTIC
 
 Results = Mapping[str, torch.Tensor]
 Numbers = dict[str, np.ndarray | float]  # by score, [n] or one for all
-Progress = Callable[[float], None]  # is told what share is done
 
 _SHARE = 1 / 20  # of the budget, for rollouts
-_SHORT_CAP, _LONG_CAP = 1_000, 10_000
-_ROUNDING = 1e-9
 
 
 @dataclass
 class Scorer:
-    """Scores learners from their results: `q`, `steps`, and `preferences` if they have them."""
+    """Scores learners from their results: `q`, `steps`, and any `preferences` or `chances`."""
 
     record: RunRecord  # to be replaced as training gives rows to more observations
     gamma: np.ndarray  # float64 [n_envs]
@@ -39,7 +36,7 @@ class Scorer:
     env: ResolvedEnv | None = None  # to play in; a loaded run has none
     _truths: "dict[tuple[MDP, bytes], exact.Truth]" = field(default_factory=dict)
     _restarting: dict[MDP, MDP] = field(default_factory=dict)
-    _simulated: Callable[..., Played] | None = None  # a kernel, with a copy of the tables
+    _kernels: dict[bool, SimulatedRollouts] = field(default_factory=dict)  # each holds the tables
 
     def evaluate(self, results: Results) -> dict[str, torch.Tensor]:
         """The tables' scores during training, float64 [n_envs] each."""
@@ -49,12 +46,27 @@ class Scorer:
 
     def score(self, results: Results, progress: bool) -> dict[str, torch.Tensor]:
         """The final scores, float64 [n_envs] each. Without tables, those of the task alone."""
-        sources = ("table", "task") if "q" in results else ("task",)
+        sources = ("task", *["table"] * ("q" in results), *["chances"] * ("chances" in results))
         shape = "scoring {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         if not progress:
             return self._scores(results, sources, _SHARE, None)
         with tqdm(total=1.0, bar_format=shape, leave=False, disable=None, delay=0.3) as bar:
             return self._scores(results, sources, _SHARE, lambda at: bar.update(at - bar.n))
+
+    def measure(self, results: Results, chosen: list[int], score: str) -> list[Measurement]:
+        """The `score` of the `chosen` learners on fresh episodes, where it is not known exactly."""
+        if not self._plays or "q" not in results:
+            return []
+        return self._player(results).measure(preferences(results), chosen, score)
+
+    @property
+    def _plays(self) -> bool:
+        return self.env is not None and self.record.mdp is None and self.record.policy is None
+
+    def _player(self, results: Results) -> Player:
+        assert self.env
+        longest = to_numpy(results.get("longest_episode", 0 * results["steps"])).astype(np.int64)
+        return Player(self.env, self.record, self.learners, longest, self._kernels)
 
     def _scores(
         self, results: Results, sources: tuple[str, ...], share: float, progress: Progress | None
@@ -75,10 +87,18 @@ class Scorer:
                 found = self._of_task(mdp, which) if "task" in sources else {}
                 if "table" in sources:
                     found |= self._exactly(results, mdp, which, advance)
+                if "chances" in sources:
+                    own = self._of_policies(mdp, results["chances"][which], 0.0)
+                    found["stochastic_return"] = own.returns
+                    found["stochastic_reward_per_step"] = own.reward_per_step
                 for name, values in found.items():
                     scores[name][which] = values
-        elif self.env and "table" in sources and record.policy is None:
-            scores.update(self._by_rollouts(results, self.env, share, progress))
+        elif self._plays and "table" in sources:
+            player = self._player(results)
+            scores.update(player.scores(preferences(results), share, progress))
+            if "chances" in sources:
+                drawn = player.scores(results["chances"], share, None, drawn=True)
+                scores.update({new: drawn[name] for name, new in STOCHASTIC.items()})
         return {name: torch.from_numpy(scores[name]) for name in record.scores(*sources)}
 
     def _truth(self, mdp: MDP, which: np.ndarray | slice) -> "exact.Truth":
@@ -125,58 +145,32 @@ class Scorer:
             return found
         if measured is None or "preferences" in results:
             measured = exact.score_tables(preferences(results)[which], legal, None)
-        policies = exact.score_policies(mdp, measured.actions, self.gamma[which], advance)
-        per_step = policies.reward_per_step
+        policies = self._of_policies(mdp, measured.actions, self.gamma[which], advance)
         if record.average_reward:
-            if (endless := self._endless(mdp)) is not mdp:
-                per_step = exact.score_policies(endless, measured.actions, 0.0).reward_per_step
-            gap = exact.optimal_gain(endless) - per_step
-            gap[gap <= _ROUNDING * np.abs(mdp.reward).max()] = 0
+            gap = exact.gain_gap(self._endless(mdp), policies.reward_per_step)
         else:
             gap = self._truth(mdp, which).gap(policies)
         return found | {
             "greedy_return": policies.returns,
-            "reward_per_step": per_step,
+            "reward_per_step": policies.reward_per_step,
             "never_finishes": 1.0 - policies.finishes,
             "optimality_gap": gap,
             "at_optimum": np.where(np.isnan(gap), np.nan, gap == 0),
         }
 
-    def _by_rollouts(
-        self, results: Results, env: ResolvedEnv, share: float, progress: Progress | None
-    ) -> dict[str, np.ndarray]:
-        record = self.record
-        amount = max(1, round(share * record.budget))
-        episodes, steps = (amount, 0) if record.unit == "episodes" else (1, amount)
-        # An episode is given up after about a step for each row, unless training saw longer ones.
-        usual = min(max(record.observations.size, _SHORT_CAP), _LONG_CAP)
-        longest = to_numpy(results.get("longest_episode", 0 * results["steps"])).astype(np.int64)
-        cap = np.maximum(usual, np.where(longest > 0, 2 * longest, steps))
-        if record.time_limit:
-            cap[:] = record.time_limit
-        played = self._player(env, preferences(results))(episodes, steps, cap, progress)
-        return {
-            "greedy_return": played.reward / np.where(played.gave_up, np.nan, played.episodes),
-            "reward_per_step": played.reward / played.steps,
-            "never_finishes": 1.0 * (played.gave_up | (played.terminated == 0)),
-            "episodes_played": 1.0 * played.episodes,
-        }
-
-    def _player(self, env: ResolvedEnv, tables: torch.Tensor) -> Callable[..., Played]:
-        first, last = int(self.learners.min()), int(self.learners.max())
-        keys = learner_keys(self.record.settings.seed, first, last - first + 1)
-        keys = keys[self.learners - first]
-        if not env.in_kernel:
-            env = replace(env, observations=self.record.observations)
-            return partial(play_greedy, env, tables, keys)
-        from torchtd.envs.simulated.rollouts import SimulatedRollouts
-
-        self._simulated = self._simulated or SimulatedRollouts(env, tables, keys, self.learners)
-        return partial(self._simulated, tables)
+    def _of_policies(
+        self, mdp: MDP, policies: Any, gamma: Any, advance: Callable[[int], None] | None = None
+    ) -> "exact.PolicyScores":
+        """With the reward per step as this run's learners count it."""
+        scores = exact.score_policies(mdp, policies, gamma, advance)
+        if (endless := self._endless(mdp)) is mdp:
+            return scores
+        per_step = exact.score_policies(endless, policies, 0.0).reward_per_step
+        return scores._replace(reward_per_step=per_step)
 
     def for_run(self, record: RunRecord) -> "Scorer":
         """A scorer to keep until the scores are asked for, which holds no copy of the tables."""
-        return replace(self, record=record, _simulated=None)
+        return replace(self, record=record, _kernels={})
 
 
 def preferences(results: Results) -> torch.Tensor:

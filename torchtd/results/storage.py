@@ -19,7 +19,7 @@ from torchtd.checks import to_numpy
 from torchtd.errors import UsageError
 from torchtd.files import PathLike, clear_partial_files, replacing, sync_names, unwritable
 
-FORMAT = 2
+FORMAT = 3
 SETTINGS, SUMMARY = "settings.json", "summary.json"
 INPUTS, RESULTS, CHECKPOINT = (
     f"{name}.safetensors" for name in ("inputs", "results", "checkpoint")

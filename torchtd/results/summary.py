@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchtd.results.curves import Curve, mean_over_learners
+from torchtd.results.playing import Measurement
 from torchtd.results.scores import SCORES, SHARES
 from torchtd.results.statistics import median
 
@@ -41,6 +42,7 @@ def summarise(run: "Run") -> dict[str, Any]:
         **means,
         "greedy_return_interval": _interval(scores["greedy_return"]),
         "greedy_return_learners": int(scores["greedy_return"].isfinite().sum()),
+        **_best(run),
         "diverged_learners": total("diverged"),
         "unrewarded_learners": run.n_envs - total("rewarded"),
         "total_steps": total("steps"),
@@ -56,6 +58,28 @@ def summarise(run: "Run") -> dict[str, Any]:
         "meanings": {"means and medians": _READING}
         | {name: SCORES[name].meaning for name, mean in means.items() if mean is not None},
     }
+
+
+def _best(run: "Run") -> dict[str, Any]:
+    """The best learner's headline score: exact, or from fresh episodes."""
+    best: dict[str, Any] = {"headline": run.headline, "best_learner": None, "best_score": None}
+    best["best_score_interval"] = [None, None]
+    if run.scores[run.headline].isnan().all():
+        return best
+    best["best_learner"] = run.best_learner
+    if run.mdp:
+        figures = [run.scores[run.headline][run.best_learner]] * 3
+    elif measured := best_measurement(run):
+        figures = [measured.value, measured.low, measured.high]
+    else:
+        return best
+    value, *ends = map(_defined, figures)
+    return best | {"best_score": value, "best_score_interval": ends}
+
+
+def best_measurement(run: "Run") -> Measurement | None:
+    saved = run.execution.measured.get(str(run.best_learner))
+    return Measurement(*saved) if saved and saved[0] == run.headline else None
 
 
 def _mean(values: torch.Tensor, may_lack: bool) -> float | None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torchtd.algorithms.agent import Experience, StepStats
+from torchtd.algorithms.catalog import ALGORITHMS
 from torchtd.ops import maximum, when, where
 from torchtd.ops.value import Operand
 from torchtd.results.curves import CURVES, marks, named
@@ -15,6 +16,7 @@ from torchtd.training.population import Population
 from torchtd.training.regret import Regret
 
 _TABLE = "metrics/curves"
+_ROOM_FOR_BONUSES = 1e12  # a user's rule may add rewards of its own, far beyond the env's
 
 
 class OnlineMetrics:
@@ -50,7 +52,7 @@ class OnlineMetrics:
         )
         # A glance at the model will do: whether its ends can be reached is for the solvers.
         mdp = None if plan.record.average_reward else plan.env.mdp
-        self.per_step = not mdp.terminated.any() if mdp else plan.record.may_not_end
+        self.per_step = not mdp.real_ends().any() if mdp else plan.record.may_not_end
         self.columns = self._columns()
         points = marks(plan.budget, plan.settings.curve_points or 1)
         self.my["next_point"].fill_(int(points[0]))
@@ -112,7 +114,7 @@ class OnlineMetrics:
         if self.per_step:
             my.total_reward += step.reward
         if self.regret:
-            my.total_regret += self.regret.of(step)
+            my.total_regret += self.regret.of(step, stats.age, my.episode_return)
         with when(ended):
             my.total_return += my.episode_return
             lately.recent_length += stats.age
@@ -181,6 +183,8 @@ class OnlineMetrics:
         by_steps = (reward + 1) * torch.minimum(steps, horizon)
         by_episodes = (2 * my["largest_return"].cpu().double() + 1) * (truncations + 1)
         possible = torch.from_numpy(population.largest_init) + torch.minimum(by_steps, by_episodes)
+        if population.plan.settings.algo not in ALGORITHMS:
+            possible *= _ROOM_FOR_BONUSES
         if population.plan.settings.weighting == "ordinary":  # whose estimates have no such bound
             possible = torch.full_like(possible, math.inf)
         earned = my["total_reward"] if self.per_step else my["total_return"] + my["episode_return"]

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +22,9 @@ from torchtd.results.record import RunRecord
 from torchtd.settings import Settings
 from torchtd.settings.tuning import Tuning
 from torchtd.settings.values import as_json
-from torchtd.training.defaults import STEPPED_JOB, complete, tempered
+from torchtd.training.defaults import complete, tempered
+
+_SMALLER_BATCHES = 256, 64, 16
 
 
 @dataclass(frozen=True)
@@ -136,21 +137,38 @@ def make_plan(
     given: Settings, env: ResolvedEnv, *, logged: bool = False, endless: bool = False
 ) -> RunPlan:
     """`logged` runs are evaluated a little more often, and `endless` ones need no budget."""
-    if given.n_envs is not None or env.source not in ("extracted", "simulator") or env.n_envs:
-        return _plan(given, env, logged, endless)
-    # The default batch gives way to a smaller one where memory, or an array among the settings,
-    # suits only that.
-    for n_envs in (None, 256, 64):
-        with suppress(UsageError):
-            plan = _plan(given.replace(n_envs=n_envs), env, logged, endless)
-            if 2 * plan.n_envs * sum(plan.bytes_per_learner.values()) < free_memory(plan.device):
-                return plan
-    return _plan(given.replace(n_envs=STEPPED_JOB["n_envs"]), env, logged, endless)
+    if given.n_envs is None and env.n_envs is None:
+        given = given.replace(n_envs=_learners_implied(given, env))
+    plan = _plan(given, env, logged, endless)
+    if given.n_envs is None and env.source in ("extracted", "simulator") and not env.n_envs:
+        # The default batch gives way to a smaller one where it would crowd the memory.
+        room = free_memory(plan.device) / 2 / sum(plan.bytes_per_learner.values())
+        smaller = [n for n in _SMALLER_BATCHES if n < plan.n_envs]
+        if smaller and plan.n_envs >= room:
+            n_envs = next((n for n in smaller if n < room), smaller[-1])
+            return _plan(given.replace(n_envs=n_envs), env, logged, endless)
+    return plan
+
+
+def _learners_implied(given: Settings, env: ResolvedEnv) -> int | None:
+    """How many learners there are, if some setting has a value or a table for each."""
+    for name, value in given.chosen.items():
+        if given.declared[name].per_learner and np.iterable(value) and not isinstance(value, str):
+            return len(value) or None
+    shape = getattr(given.init, "shape", ())
+    tables_of_v = shape[1:] == (env.observations.size,) and find(given.algo)[1].learns_v
+    return shape[0] if len(shape) > 2 or (tables_of_v and shape[1] > 1) else None
 
 
 def _plan(given: Settings, env: ResolvedEnv, logged: bool, endless: bool) -> RunPlan:
     name, algorithm = find(given.algo)
     algorithm = algorithm.given(given.policy)
+    if endless and algorithm.average_reward and env.mdp and env.mdp.trapped is not None:
+        raise UsageError(
+            f"{name} cannot learn from these envs. They end an episode in a state that can only "
+            "stay where it is, which hides what that costs in reward per step. Use train, or "
+            "declare the state terminal."
+        )
     settings = complete(given.replace(algo=name, env=env.name), algorithm, env, logged, endless)
     n_envs, budget = settings.n_envs, settings.steps or settings.episodes
     real, n_actions = getattr(torch, settings.dtype), env.actions.size
@@ -176,6 +194,7 @@ def _plan(given: Settings, env: ResolvedEnv, logged: bool, endless: bool) -> Run
         policy=policies.get("policy"),
         on_policy=algorithm.on_policy,
         average_reward=algorithm.average_reward,
+        stochastic=algorithm.overrides("chances") and not algorithm.predicts,
     )
     # A Python env needs every action on the host, so a GPU would only add waiting.
     on_host = settings.device == "auto" and not (env.in_kernel or endless)

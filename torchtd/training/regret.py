@@ -14,10 +14,11 @@ from torchtd.training.population import Population
 
 
 class Regret:
-    """V*(s) − Q*(s, a), or for an average-reward learner the optimal gain less the reward.
+    """By the measure that suits the task.
 
-    At γ = 1 an episode's sum of the first is, on average, how far its return falls short of the
-    optimum, and it has none of the rewards' noise.
+    - For an average-reward learner, the optimal gain less each reward.
+    - Under a time limit, the most that an episode could expect from its start, less its return.
+    - Otherwise V*(s) − Q*(s, a). At γ = 1 its sum over an episode is, on average, the same.
     """
 
     def __init__(self, population: Population) -> None:
@@ -27,7 +28,7 @@ class Regret:
             why = "needs the env's model" if mdp is None else "is for methods that learn a policy"
             raise UsageError(f"Regret {why}. Leave it out of keep.")
         self.clock, self.per_step = population.clock, record.average_reward
-        self.changes = mdp.changes
+        self.changes, self.episodic = mdp.changes, record.has_episodic_regret
         # Learners differ in their MDP and their γ, and the MDP may change along the way.
         tasks: dict[tuple[MDP, float], int] = {}
         numbers = np.zeros((1 + len(mdp.changes), len(learners)), int)
@@ -42,18 +43,26 @@ class Regret:
             self.table = memory.shared(
                 [exact.optimal_gain(restarting(each)) for each, _ in tasks], torch.float64
             )
+        elif self.episodic:
+            best = {each: exact.optimal_returns_by_row(each) for each in dict(tasks.keys())}
+            self.table = memory.shared(np.hstack([best[each] for each, _ in tasks]), torch.float64)
+            self.my = memory.scope("regret").registers(best_return=torch.float64)
         else:
             require_memory(24 * len(tasks) * mdp.n_rows * mdp.n_actions, memory.device, "Regret")
             self.table = memory.shared(np.vstack([_losses(*each) for each in tasks]), torch.float64)
 
-    def of(self, step: Experience) -> Value:
-        """Call this once the clock has counted `step`."""
+    def of(self, step: Experience, age: Value, episode_return: Value) -> Value:
+        """Call this once the clock, the episode's `age` and its return have counted `step`."""
         task = self.task[0].number
         for at, later in zip(self.changes, self.task[1:], strict=True):
             task = where(self.clock.now.steps > at, later.number, task)
         if self.per_step:
             return self.table[task] - step.reward
-        return self.table[task * self.n_rows + step.state, step.action]
+        row = task * self.n_rows + step.state
+        if not self.episodic:
+            return self.table[row, step.action]
+        self.my.best_return = where(age == 1, self.table[row], self.my.best_return)
+        return where(step.terminated | step.truncated, self.my.best_return - episode_return, 0)
 
 
 def _losses(mdp: MDP, gamma: float) -> np.ndarray:

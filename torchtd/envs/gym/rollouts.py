@@ -1,6 +1,6 @@
 """Playing episodes in the real env."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from torchtd.checks import MOST, to_numpy
 from torchtd.envs.gym.generators import GlobalGenerators
 from torchtd.envs.gym.transitions import Step
-from torchtd.envs.policies import Played, greedy
+from torchtd.envs.policies import Played, Quota, greedy, sample
 from torchtd.envs.resolve import ResolvedEnv
 
 # From states int [n] and legal actions, bool [n, A] or None, to actions int [n].
@@ -44,37 +44,36 @@ def rollout(
             state, legal = step.state, step.legal
 
 
-def play_greedy(
+def play_tables(
     env: ResolvedEnv,
-    preferences: Any,
+    tables: Any,
     keys: np.ndarray,
-    episodes: Any,
-    steps: Any,
-    cap: Any,
+    quota: Quota,
+    drawn: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Played:
-    """Play the greedy policies of `preferences` [n, rows, A], from seeds that training left alone.
+    """Play the greedy policies of `tables` [n, rows, A], with random numbers from `keys` [n].
 
-    Each plays whole episodes until it has ended `episodes` and taken `steps`. With no time limit,
-    it gives up when an episode lasts `cap` steps. Each of those three is a number or [n].
+    If `drawn`, the tables hold each action's chance, and actions are drawn from them.
     """
-    table = to_numpy(preferences)
+    table, (episodes, steps, cap) = to_numpy(tables), quota
     n, learner = len(table), np.arange(len(table))
-    best = None if env.masked else table.argmax(2)
+    best = None if env.masked or drawn else table.argmax(2)
     if best is not None:  # argmax puts NaN first, and needs no copy of the tables
         spoilt = np.isnan(np.take_along_axis(table, best[..., None], 2)[..., 0])
         best[spoilt] = greedy(table[spoilt])
+    uniforms = _uniforms(keys)
 
     def choose(state: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        if drawn:
+            return sample(table[learner, state], legal, next(uniforms))
         return greedy(table[learner, state], legal) if best is None else best[learner, state]
 
-    cap = np.inf if env.time_limit else np.minimum(cap, env.episode_cap)
-    left, deadline = np.full(n, MOST), np.zeros(n) + cap
+    cap = np.full(n, np.inf) if env.time_limit else np.minimum(cap, env.episode_cap)
+    left, deadline = np.where(episodes > 0, MOST, 0), np.zeros(n) + cap
     taken, ends, terminations = np.zeros((3, n), np.int64)
     total, gave_up = np.zeros(n), np.zeros(n, bool)
-    for count, (playing, _, _, step) in enumerate(
-        rollout(env, choose, (~keys >> 1).tolist(), left)
-    ):
+    for count, (playing, _, _, step) in enumerate(rollout(env, choose, (keys >> 1).tolist(), left)):
         np.add(total, step.reward, total, where=playing)
         taken += playing
         ended, overdue = step.terminated | step.truncated, taken >= deadline
@@ -89,3 +88,10 @@ def play_greedy(
             share = np.minimum((ends + 1) / (episodes + 1), (taken + 1) / (steps + 1))
             progress(float(np.where(left > 0, share.clip(0, 1), 1).mean()))
     return Played(total, taken, ends, terminations, gave_up)
+
+
+def _uniforms(keys: np.ndarray) -> Iterator[np.ndarray]:
+    """Numbers in [0, 1), [n] at a time. Each entry has a generator of its own."""
+    generators = [np.random.default_rng(key) for key in keys]
+    while True:
+        yield from np.transpose([each.random(256) for each in generators])

@@ -1,19 +1,20 @@
-"""Scoring greedy policies by playing them in the kernel."""
+"""Scoring policies by playing them in the kernel."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from torchtd import engines
 from torchtd.algorithms.clock import Clock
+from torchtd.algorithms.tables import draw
 from torchtd.checks import MOST
 from torchtd.envs.episodes import Episodes
-from torchtd.envs.policies import Played
+from torchtd.envs.policies import Played, Quota
 from torchtd.envs.resolve import ResolvedEnv
 from torchtd.ops import Memory, Value, when, where
+from torchtd.ops.rng import Purpose
 
 _STEPS_PER_LAUNCH = 20_000_000  # of all the learners together, so that Ctrl-C is heard
 
@@ -22,14 +23,17 @@ class SimulatedRollouts:
     """Plays the same learners' tables whenever it is called, with a kernel that it builds once."""
 
     def __init__(
-        self, env: ResolvedEnv, like: torch.Tensor, keys: np.ndarray, learners: np.ndarray
+        self, env: ResolvedEnv, like: torch.Tensor, learners: np.ndarray, drawn: bool
     ) -> None:
-        """The tables are `like` [n, rows, A]. `keys` and `learners`, [n], say whose they are."""
+        """The tables are `like` [n, rows, A], and `learners` [n] says whose they are.
+
+        If `drawn`, they hold each action's chance. Otherwise their greedy policies are played.
+        """
         n, rows, n_actions = like.shape
         device, engine = engines.choose(like.device, "auto")
         memory = Memory(n, device, like.dtype)
-        # The inverted keys give numbers that training did not use.
-        self.clock, self.loop = Clock(memory, ~keys, "episodes"), Episodes(env, memory, learners)
+        self.clock = Clock(memory, np.zeros(n, np.uint64), "episodes")
+        self.loop, self.drawn = Episodes(env, memory, learners), drawn
         self.env, self.table = env, memory.table("preferences", rows, n_actions, memory.real)
         self.given = memory.given(torch.int32, episodes=0, steps=0, cap=0)
         self.my = memory.registers(
@@ -40,22 +44,25 @@ class SimulatedRollouts:
 
     def __call__(
         self,
-        preferences: torch.Tensor,
-        episodes: Any,
-        steps: Any,
-        cap: Any,
+        tables: torch.Tensor,
+        keys: np.ndarray,
+        quota: Quota,
         progress: Callable[[float], None] | None = None,
     ) -> Played:
-        """As `play_greedy` does in a real env."""
+        """As `play_tables` does in a real env."""
         my, now = self.my, self.clock.now
-        self.table.tensor.copy_(preferences)
+        self.table.tensor.copy_(tables)
         for register in self.registers:
             register.zero_()
-        cap = MOST if self.env.time_limit else np.minimum(cap, min(self.env.episode_cap, MOST))
-        for name, amount in {"episodes": episodes, "steps": steps, "cap": cap}.items():
+        self.clock.streams.rekey(keys)
+        cap = (
+            MOST if self.env.time_limit else np.minimum(quota.cap, min(self.env.episode_cap, MOST))
+        )
+        for name, amount in (quota._asdict() | {"cap": cap}).items():
             self.given[name].copy_(torch.from_numpy(np.array(amount)))
+        my["done"].copy_(self.given["episodes"] == 0)
         while not my["done"].all():
-            self.kernel(max(1, _STEPS_PER_LAUNCH // max(len(preferences), 20)))
+            self.kernel(max(1, _STEPS_PER_LAUNCH // max(len(tables), 20)))
             self.loop.dynamics.check()
             if progress:
                 progress(my["done"].double().mean().item())
@@ -66,9 +73,7 @@ class SimulatedRollouts:
     def _step(self) -> Value:
         my, now, given, loop = self.my, self.clock.now, self.given, self.loop
         with when(~my.done):
-            step = loop.play(
-                self.clock, lambda row: _greedy(self.table[row], loop.dynamics.legal())
-            )
+            step = loop.play(self.clock, self._act)
             my.gave_up = (now.age + 1 >= given.cap) & ~step.terminated
             ended = (step.terminated | step.truncated) & ~my.gave_up
             my.reward += step.reward
@@ -77,6 +82,15 @@ class SimulatedRollouts:
             enough = (now.episodes >= given.episodes) & (now.steps >= given.steps)
             my.done = my.gave_up | (ended & enough)
         return ~my.done
+
+    def _act(self, row: Value) -> Value:
+        own, legal = self.table[row], self.loop.dynamics.legal()
+        if not self.drawn:
+            return _greedy(own, legal)
+        allowed = True if legal is None else legal
+        weights = where(allowed & (own > 0), own, 0)
+        uniform = self.clock.draws.uniform(Purpose.CHOOSE)
+        return draw(where(weights.max() > 0, weights, allowed), uniform)
 
 
 def _greedy(values: Value, legal: Value | None) -> Value:
