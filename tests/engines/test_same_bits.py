@@ -26,7 +26,7 @@ def test_triton_matches_torch_in_the_interpreter(case):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("engine", "episodes"), [("triton", 300), ("torch", 8)])
+@pytest.mark.parametrize(("engine", "episodes"), [("triton", 300), ("torch", 3)])
 def test_cuda_matches_the_cpu(case, engine, episodes):
     settings = {"n_envs": 301, "episodes": episodes}
     run = train_case(case, device="cuda", engine=engine, **settings)

@@ -9,8 +9,6 @@ from torchtd.exact import Truth, score_tables, scores, solve
 
 @pytest.fixture(params=["host", "tensor operations", pytest.param("cuda", marks=pytest.mark.cuda)])
 def score(request, monkeypatch):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
     if request.param == "tensor operations":
         monkeypatch.setattr(scores, "_reduce_on_host", scores._reduce_on_device)
     monkeypatch.setattr(scores, "DEVICE_CHUNK", 10_000)
