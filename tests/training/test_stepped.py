@@ -139,7 +139,7 @@ def test_async_copies_may_have_different_time_limits():
 def test_the_policy_takes_a_mask_in_either_form_and_checks_it():
     run = torchtd.train("q_learning", "CliffWalking-v1", n_envs=2, steps=5)
     assert run.policy(36, action_mask=[0, 0, 1, 0]) == 2
-    assert run.policy(36, action_mask=(np.array([0, 1]), np.array([0, 1]))) == 3
+    assert run.policy(36, action_mask={3}) == 3
     for wrong in ({"action_mask": [1]}, {"action_mask": [0] * 4}, {"learner": 2}):
         with pytest.raises(torchtd.UsageError):
             run.policy(36, **wrong)

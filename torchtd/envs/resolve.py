@@ -172,7 +172,7 @@ def _from_instance(env: gymnasium.Env, kwargs: dict[str, Any], wishes: Wishes) -
     if extra := sorted(kwargs.keys() - {LIMIT}):
         raise UsageError(f"This env is already made, so it cannot take {extra}; leave them out.")
     name = outside.name_of(env)
-    known, reason = trust.model_of(env, wishes.trust_model)
+    known, reason = trust.model_of(env, wishes.trust_model, wishes.action_mask)
     if known and wishes.allow(known) and (known is env or isinstance(known, MDP)):
         known = known.with_limit(kwargs[LIMIT]) if LIMIT in kwargs else known
         return ways.of_known(name, known, known.fresh, reason, wishes)

@@ -12,6 +12,7 @@ from torchtd import engines
 from torchtd.envs.alarm import Alarm
 from torchtd.envs.batches import Batch, Port
 from torchtd.envs.episodes import Episodes
+from torchtd.envs.gym.masks import mask_shape
 from torchtd.envs.resolve import ResolvedEnv
 from torchtd.ops import Memory, Value, when, where
 from torchtd.ops.rng import Streams
@@ -111,7 +112,7 @@ class _Shown:
             self.advised = memory.shared(env.mdp.advised, torch.bool)
         self.mask = None
         if known.restricted or self.advised:
-            self.mask = Port(memory, torch.bool, (env.actions.size,))
+            self.mask = Port(memory, torch.bool, mask_shape(env.actions))
             self.mask.like = self.mask.like.view(torch.int8)  # as Gymnasium's masks are
         self.ports = self.observation.ports + ([self.mask] if self.mask else [])
 

@@ -49,7 +49,7 @@ def of_maker(
     never = wishes.model == "never"
     with undisturbed(), make_env() as env:
         name, signature = name or outside.name_of(env), digest(outside.signature_of(env))
-        known, reason = trust.model_of(env, wishes.trust_model and not never)
+        known, reason = trust.model_of(env, wishes.trust_model and not never, wishes.action_mask)
         in_doubt = not (never or repeatable)
         differs = known and in_doubt and not trust.copies_agree(known, make_env, may_vary(make_env))
         if known and not differs and wishes.allow(known):
@@ -57,11 +57,11 @@ def of_maker(
             found = of_known(name, known, real, reason, wishes)
         else:
             if known:
-                reason = _COPIES_DIFFER if differs else "its action masks are not in its model"
+                reason = _COPIES_DIFFER if differs else trust.NO_MASKS_IN_MODEL
             found = _stepped(name, env, make_env, _NEVER if never else reason, wishes, known)
     if not (found.in_kernel or never or differs):
         found = _extracted(found, wishes, repeatable)
-    if not found.in_kernel and found.make_env and copies_share_state(found.make_env, found.actions):
+    if not found.in_kernel and copies_share_state(found):
         reason = f"{found.reason}, and one at a time, because its copies share their state"
         found = replace(found, reason=reason, alone=True, defaults={**found.defaults, "n_envs": 1})
     return found if found.simulator else replace(found, signature=signature)
@@ -138,12 +138,13 @@ def _stepped(
     bins, defaults = _bins_and_defaults(known, wishes)
     actions = action_codec(env.action_space)
     observations = codec_for(env.observation_space, bins, wishes.most_rows)
+    masked = wishes.action_mask or outside.has_illegal_actions(env)
     with ExitStack() as stack:
         if not is_alone():  # so that the probe takes no draws from another thread
             from torchtd.envs.gym.extraction.probing import private_draws
 
             stack.enter_context(private_draws(env))
-        dialect = dialect_of(env, actions, wishes.action_mask)
+        dialect = dialect_of(env, actions, masked)
     observations.encode_one(dialect.observation)  # so that a continuous one is refused at once
     return ResolvedEnv(
         name,
@@ -153,7 +154,7 @@ def _stepped(
         actions,
         trust.time_limit_of(env),
         action_mask=wishes.action_mask,
-        masked=wishes.action_mask or outside.has_illegal_actions(env),
+        masked=masked,
         seed_limit=dialect.seed_limit,
         make_env=lambda *mode: dialect.adapt(make_env(*mode)),
         defaults={key: value for key, value in defaults.items() if key not in ("n_envs", "steps")},

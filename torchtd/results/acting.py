@@ -8,7 +8,7 @@ import torch
 
 from torchtd.checks import to_numpy
 from torchtd.envs.finite.mdp import legal_rows
-from torchtd.envs.gym.masks import KEY, mask_in
+from torchtd.envs.gym.masks import read_masks
 from torchtd.envs.policies import greedy, policy_rows
 from torchtd.errors import UsageError
 from torchtd.results.record import RunRecord
@@ -94,10 +94,7 @@ class GreedyPolicies:
 
     def _masks(self, given: Any, count: int, batched: bool) -> np.ndarray:
         """bool [count, A]"""
-        actions = self.record.actions
-        masks = np.array(
-            [mask_in({KEY: each}, actions) for each in (given if batched else [given])]
-        )
+        masks = read_masks(given if batched else [given], self.record.actions)
         if len(masks) != count:
             raise UsageError(f"There are {count} observations, but {len(masks)} action masks.")
         if not masks.any(1).all():

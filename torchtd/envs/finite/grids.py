@@ -25,6 +25,7 @@ COLOURS = {
 AGENT_COLOUR = (245, 165, 30)
 METADATA = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}
 _FOREIGN = re.compile(r"[^SGF.#HCsgfhc]")
+_SAMPLE = 2**16  # the bytes by which a file is judged
 
 MapSource = str | os.PathLike[str] | Sequence[str]
 
@@ -76,15 +77,7 @@ def read_map(source: MapSource, legend: Mapping[str, str] | None = None) -> Grid
         text = source
     else:
         name = os.fspath(source)
-        try:
-            text = Path(source).read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise UsageError(
-                f"Cannot read the map {name!r}: {error.strerror}. Give a file's path, or text "
-                f"made of {LEGEND}."
-            ) from error
-        except UnicodeError as error:
-            raise UsageError(f"{name} is not UTF-8 text; save it with that encoding.") from error
+        text = _text_of_file(name, bool(meanings))
 
     lines = text.removeprefix("\ufeff").splitlines()
     if ord(" ") in meanings:  # the margin goes first, or it would be read as cells
@@ -110,6 +103,34 @@ def read_map(source: MapSource, legend: Mapping[str, str] | None = None) -> Grid
         if not any(letter in row for row in rows):
             raise UsageError(f"{name} has no {meaning}; mark at least one cell {letter}.")
     return Grid(tuple(rows), UP_RIGHT_DOWN_LEFT)
+
+
+def _text_of_file(path: str, has_legend: bool) -> str:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the map {path!r}: {error.strerror}. Give a file's path, or text made of "
+            f"{LEGEND}."
+        ) from error
+    if not has_legend and _is_data(content[:_SAMPLE].decode(errors="ignore")):
+        raise UsageError(
+            f"{path} is not a text map, which is the only kind of file that can be an env. If it "
+            "holds an MDP, load its arrays and give them to torchtd.MDP.from_outcomes. If it is a "
+            "log of steps, give it to torchtd.fit. A maze in other symbols needs MDP.from_map."
+        )
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it with that encoding.") from error
+
+
+def _is_data(text: str) -> bool:
+    """Whether it has mostly what is not a cell, in fields, in decimals or in many symbols."""
+    symbols = re.sub(r"[\s,;\0]", "", text)
+    foreign = _FOREIGN.findall(symbols)
+    has_fields = re.search(r"[,;:\t]|\d\.\d", text) is not None
+    return 2 * len(foreign) > len(symbols) and (has_fields or len(set(foreign)) > len(COLOURS))
 
 
 def _meanings(legend: Any) -> dict[int, str]:

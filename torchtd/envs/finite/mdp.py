@@ -16,6 +16,7 @@ from torchtd.envs.finite import grids, outcomes, timelines
 from torchtd.envs.finite.grids import Grid
 from torchtd.envs.finite.outcomes import Outcomes, numbers
 from torchtd.envs.finite.starts import checked_start, observed_start
+from torchtd.envs.gym.masks import mask_shape
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 
@@ -412,6 +413,8 @@ class MDP(gymnasium.Env):
         self._state = state
         mask = self.legal if self.restricted else self.advised
         info = {} if mask is None else {"action_mask": mask[state].astype(np.int8)}
+        if info and not isinstance(self.action_space, Discrete):
+            info["action_mask"] = info["action_mask"].reshape(mask_shape(self.actions))
         return self.observations.decode_one(state if self.row is None else self.row[state]), info
 
     def render(self) -> Any:

@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 
 from torchtd.checks import to_numpy
-from torchtd.envs.gym.masks import KEY, mask_in
-from torchtd.envs.gym.transitions import Step, no_legal_action
+from torchtd.envs.gym.masks import KEY, mask_in, no_legal_action
+from torchtd.envs.gym.transitions import Step, not_flags
 from torchtd.envs.spaces import Codec, key_of
 from torchtd.errors import UsageError
 
@@ -95,8 +95,12 @@ class Copies:
                 raise UsageError(f"Env {i} gave a reward of {reward}; rewards must be finite.")
             if masked:
                 self._write_mask(masked, i, info, terminated)
-            if terminated or truncated:
-                self._end(i, terminated, truncated)
+            try:
+                if not (terminated or truncated):
+                    continue
+            except (RuntimeError, ValueError):  # of a tensor or an array
+                raise not_flags(terminated, truncated) from None
+            self._end(i, terminated, truncated)
         if self._clock >= self._next_deadline:
             self._cut_short(actions)
         return self.into

@@ -2,25 +2,29 @@
 
 import contextlib
 from collections.abc import Mapping
+from random import Random
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from torchtd.envs.gym.makers import keywords_of
-from torchtd.envs.gym.masks import KEY, MaskInInfo, mask_in, mask_source
+from torchtd.envs.gym.masks import KEY, MaskInInfo, mask_source, random_legal_action
+from torchtd.envs.gym.transitions import not_flags
 from torchtd.envs.gym.trust import is_gymnasiums
 from torchtd.envs.spaces import Codec, key_of
 from torchtd.errors import UsageError
+from torchtd.user_code import explain
 
 LONG_SEEDS, SHORT_SEEDS = 2**64, 2**31
 _KEYWORDS = "seed", "options"
+_MOST_STEPS = 20
 
 
 class Dialect(NamedTuple):
     old_api: bool = False
     mask: tuple[str, str] | None = None  # where it is, if not in info["action_mask"]
     seed_limit: int = LONG_SEEDS  # np.random.seed, for one, takes only short ones
-    reuses_arrays: bool = False
     observation: Any = None  # one that `reset` gave
 
     def adapt(self, env: gymnasium.Env) -> gymnasium.Env:
@@ -57,6 +61,9 @@ class OldApi(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         result: Any = self.env.step(action)
         length = len(result) if isinstance(result, tuple | list) else 1
+        if length in (4, 5) and any(map(_is_several, result[2:-1])):
+            self.was_needed = True  # so that training meets this error too
+            raise not_flags(result[2], result[3] if length == 5 else False)
         if length == 5 and isinstance(result[4], Mapping):
             return result
         self.was_needed = True
@@ -73,28 +80,39 @@ class OldApi(gymnasium.Wrapper):
         return observation, reward, bool(done) and not truncated, truncated, info
 
 
-def dialect_of(env: gymnasium.Env, actions: Codec, action_mask: bool) -> Dialect:
-    """This uses `env` up. An error in its `step` is left for training to meet."""
+def dialect_of(env: gymnasium.Env, actions: Codec, masked: bool) -> Dialect:
+    """This uses `env` up. If `masked`, its one step takes a legal action."""
     env, adapter = _with_old_api(env)
-    seed_limit, (observation, info) = seeded(env)
-    source, action = None, 0
-    if action_mask:
-        source = mask_source(env, observation, info, actions)
-        if source:
-            info = {KEY: MaskInInfo(env, *source).mask(observation, info)}
-        action = int(mask_in(info, actions).argmax())
-    reuses = reuses_arrays(env, actions.decode_one(action))  # its step shows the adapter the rest
-    return Dialect(adapter.was_needed, source, seed_limit, reuses, observation)
-
-
-def reuses_arrays(env: gymnasium.Env, action: Any) -> bool:
-    """Whether `reset` overwrites the observation of the step before it."""
+    try:
+        seed_limit, (observation, info) = seeded(env)
+    except TypeError as error:
+        raise UsageError(
+            "The env's reset must work when it is given only a seed. Give its other arguments "
+            f"defaults, or move them to __init__ and pass env_kwargs. {explain(error)}"
+        ) from error
+    source = mask_source(env, observation, info, actions) if masked else None
+    if source:
+        info = {KEY: MaskInInfo(env, *source).mask(observation, info)}
+    action = random_legal_action(info, actions, masked, Random(0))
+    # The step shows the adapter what it returns. Training will meet any error, and report it.
     with contextlib.suppress(Exception):
-        observation = env.step(action)[0]
-        shown = key_of(observation)
-        env.reset()
-        return key_of(observation) != shown
-    return False
+        env.step(action)
+    return Dialect(adapter.was_needed, source, seed_limit, observation)
+
+
+def reuses_arrays(env: gymnasium.Env, masked: bool) -> bool:
+    """Whether `reset` overwrites the observation of the step before it."""
+    actions, chooser = Codec(env.action_space), Random(0)
+    observation, info = env.reset()
+    start = key_of(observation)
+    for _ in range(_MOST_STEPS):  # until it has left the start, or an overwrite would not show
+        action = random_legal_action(info, actions, masked, chooser)
+        observation, _, terminated, truncated, info = env.step(action)
+        if terminated or truncated or key_of(observation) != start:
+            break
+    shown = key_of(observation)
+    env.reset()
+    return key_of(observation) != shown
 
 
 def seeded(env: Any) -> tuple[int, tuple[Any, Any]]:
@@ -103,6 +121,13 @@ def seeded(env: Any) -> tuple[int, tuple[Any, Any]]:
         return LONG_SEEDS, env.reset(seed=2**62)
     except Exception:
         return SHORT_SEEDS, env.reset(seed=0)
+
+
+def _is_several(flag: Any) -> bool:
+    """Whether what should be one flag is a collection. An array of one entry will do."""
+    if isinstance(flag, np.ndarray):
+        return flag.size != 1
+    return isinstance(flag, list | tuple | Mapping)
 
 
 def _with_old_api(env: gymnasium.Env) -> tuple[gymnasium.Env, OldApi]:

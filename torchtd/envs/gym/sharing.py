@@ -1,45 +1,63 @@
 """Whether the copies of an env share their state, as they do if it is in a global or the class."""
 
-import random
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterator
+from random import Random
 
 import gymnasium
 
 from torchtd.envs.gym.generators import GlobalGenerators
-from torchtd.envs.gym.makers import MakeEnv
+from torchtd.envs.gym.masks import random_legal_action
 from torchtd.envs.gym.trust import is_gymnasiums
-from torchtd.envs.spaces import Codec
+from torchtd.envs.resolved import ResolvedEnv
+from torchtd.envs.spaces import key_of
 
-_STEPS = 12
-# Which of two ways the other copy is played. It is too irregular for chance or a cycle to follow.
-_WAYS = "0100110101110010000111101"
+# The steps in each of a copy's turns. They lengthen because a change of turn is slow.
+_TURNS = 1, 1, 1, 1, 4, 8, 16, 32, 64
+# The trials in which the other copy plays too. Neither chance nor a cycle follows this pattern.
+_OTHER_PLAYS = [digit == "1" for digit in "0100110101110010000111101"]
 
 
-def copies_share_state(make_env: MakeEnv, actions: Codec) -> bool:
-    """Whether what one copy shows follows, time after time, from the actions of another."""
-    shown: dict[str, list[str]] = {}
-    try:
-        with make_env() as env, make_env() as other:
-            if is_gymnasiums(type(env.unwrapped).step):
-                return False
-            for way in _WAYS:
-                pairs = zip(_play(env, actions, 2), _play(other, actions, int(way)), strict=True)
-                seen = [own for own, _ in pairs]
-                if shown.setdefault(way, seen) != seen or shown.get("0") == shown.get("1"):
-                    return False
-    except Exception:  # an error is left for training to meet
-        return False
+def copies_share_state(task: ResolvedEnv) -> bool:
+    """Whether what one copy shows depends, trial after trial, on whether another is stepped."""
+    assert task.make_env
+    shared = False
+    # Only making or closing a copy can raise here, and training will meet that error too.
+    with contextlib.suppress(Exception), task.make_env() as env, task.make_env() as other:
+        shared = not is_gymnasiums(type(env.unwrapped).step) and _interferes(task, env, other)
+    return shared
+
+
+def _interferes(task: ResolvedEnv, env: gymnasium.Env, other: gymnasium.Env) -> bool:
+    shown: dict[bool, list[Hashable]] = {}
+    for other_plays in _OTHER_PLAYS:
+        results: list[Hashable] = []
+        own_steps, own_generators = _play(task, env, 0), GlobalGenerators([0])
+        other_steps, other_generators = _play(task, other, 1), GlobalGenerators([0])
+        for length in _TURNS:
+            with own_generators:
+                results += itertools.islice(own_steps, length)
+            if other_plays:
+                with other_generators:
+                    list(itertools.islice(other_steps, length + 1))  # to get out of step
+        if shown.setdefault(other_plays, results) != results or shown.get(True) == shown[False]:
+            return False
     return True
 
 
-def _play(env: gymnasium.Env, actions: Codec, seed: int) -> Iterator[str]:
-    """Each step's result. The draws are the same whatever `seed`, which chooses the actions."""
-    generators, chooser, ended = GlobalGenerators([0]), random.Random(seed), True
-    for _ in range(_STEPS):
-        with generators:
+def _play(task: ResolvedEnv, env: gymnasium.Env, seed: int) -> Iterator[Hashable]:
+    """Each step's result, under legal actions that `seed` chooses.
+
+    An error is a result too, because shared state is a common cause of one.
+    """
+    chooser, ended = Random(seed), True
+    while True:
+        try:
             if ended:
-                env.reset(seed=0)
-            result: Any = env.step(actions.decode_one(chooser.randrange(actions.size)))[:4]
-        ended = result[2] or result[3]
-        yield repr(result)
+                info = env.reset(seed=0)[1]
+            *result, info = env.step(random_legal_action(info, task.actions, task.masked, chooser))
+            ended = bool(result[2] or result[3])
+        except Exception as error:
+            result, ended = [type(error)], True
+        yield key_of(result) or repr(result)

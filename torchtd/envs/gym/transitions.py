@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from torchtd.checks import to_numpy
-from torchtd.envs.gym.masks import KEY, NO_MASK, mask_in
+from torchtd.envs.gym.masks import KEY, NO_MASK, no_legal_action, read_masks
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 
@@ -37,10 +37,10 @@ def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
         ) from error
 
 
-def no_legal_action(env: int) -> UsageError:
+def not_flags(terminated: Any, truncated: Any) -> UsageError:
     return UsageError(
-        f"Env {env} gave no legal action in its mask although its episode has not terminated. "
-        "Allow an action there, or terminate."
+        f"terminated and truncated must each be one True or False for an env; got {terminated!r} "
+        f"and {truncated!r}. After comparing arrays, use .all() or .any()."
     )
 
 
@@ -103,6 +103,8 @@ class Transitions:
         # astype copies, so an env that reuses its buffers cannot change a Step afterwards.
         reward = to_numpy(reward).astype(np.float64).ravel()
         terminated, truncated = to_numpy(terminated).astype(bool), to_numpy(truncated).astype(bool)
+        if terminated.ndim > 1 or truncated.ndim > 1:
+            raise not_flags(terminated[0], truncated[0])
         if not math.isfinite(np.add.reduce(reward)):
             i = np.abs(reward).argmax()
             raise UsageError(f"Env {i} gave a reward of {reward[i]}; rewards must be finite.")
@@ -136,10 +138,10 @@ class Transitions:
         """bool [n, A]; only the `unneeded` envs may have no legal action."""
         if not self._masked:
             return None
-        given = to_numpy(by_key(info).get(KEY, np.zeros(self._shape, bool)))
-        legal = given.astype(bool) if given.dtype != object else None
-        if legal is None or given.shape != self._shape or np.count_nonzero(legal != given):
-            legal = np.array([mask_in({KEY: mask}, self._actions) for mask in given])
+        given = by_key(info).get(KEY)
+        legal = np.zeros(self._shape, bool) if given is None else read_masks(given, self._actions)
+        if legal.shape != self._shape:
+            raise UsageError(f"Expected {self._shape[0]} action masks, not {len(legal)}.")
         usable = legal.any(axis=1)
         if not usable.all():
             if not (fine := usable | unneeded).all():

@@ -43,6 +43,7 @@ CLASSIC = (
     "gymnasium.envs.classic_control.mountain_car:MountainCarEnv",
 )
 OWN_MDP, OWN_SIMULATOR = OWN = f"{MDP.__module__}:MDP", "torchtd.envs.simulator:Simulator"
+NO_MASKS_IN_MODEL = "its action masks are not in its model"
 _GYMNASIUM = os.path.dirname(gymnasium.__file__) + os.sep
 _MOST_COPIES, _MOST_COMPARED = 200, 600_000  # the second in outcomes, over all the copies
 _DECK = [*range(1, 11), 10, 10, 10]
@@ -62,8 +63,11 @@ def time_limit_of(env: gymnasium.Env) -> int | None:
     return min(limits, default=None)
 
 
-def model_of(env: gymnasium.Env, vouched: bool) -> tuple["Known | None", str]:
-    """The env's MDP or simulator if it can be trusted, and any clause on why or why not."""
+def model_of(env: gymnasium.Env, vouched: bool, masked: bool = False) -> tuple["Known | None", str]:
+    """The env's MDP or simulator if it can be trusted, and any clause on why or why not.
+
+    `masked` says that the env's action masks apply.
+    """
     *outer, base = layers(env)
     family, limit = _family(base), time_limit_of(env)
     if not (family or hasattr(base, "P")):
@@ -82,6 +86,8 @@ def model_of(env: gymnasium.Env, vouched: bool) -> tuple["Known | None", str]:
         return blackjack(base.sab, base.natural).with_limit(limit), "its exact model is built in"
     if family:
         return _read_table(base, family, limit), "its transition table P is known to be exact"
+    if masked:  # P is not checked either, since that would take illegal actions
+        return None, NO_MASKS_IN_MODEL
     if not vouched:
         return None, "its P is not known to be exact (trust_model=True vouches for it)"
     mdp = _read_table(base, "", limit)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from torchtd import engines
+from torchtd.envs.gym.masks import mask_shape
 from torchtd.envs.simulated.dynamics import SimulatedDynamics
 from torchtd.envs.spaces import unflatten
 from torchtd.errors import UsageError
@@ -27,7 +28,7 @@ class HostKernels:
         self.dynamics = SimulatedDynamics(simulator, memory)
         self.streams = Streams(memory, np.zeros(1, np.uint64))
         self.my = memory.registers(action=torch.int32, reward=memory.real, terminated=torch.bool)
-        self.memory = memory
+        self.memory, self._mask_shape = memory, mask_shape(self.dynamics.actions)
         self.shown: dict[str, Table] = {}
         engine = engines.choose("cpu", "auto")[1]
         self._reset = engines.build_kernel(self._record_reset, memory, engine)
@@ -64,7 +65,8 @@ class HostKernels:
             )
         info = {name: table.tensor.numpy()[0, 0].copy() for name, table in self.shown.items()}
         observation = unflatten(env.observation_space, info.pop("observation"))
-        return observation, {name: mask.astype(np.int8) for name, mask in info.items()}
+        shape = self._mask_shape
+        return observation, {key: mask.astype(np.int8).reshape(shape) for key, mask in info.items()}
 
     def _record_reset(self) -> None:
         self.dynamics.start(self._draws())
