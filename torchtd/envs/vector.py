@@ -1,6 +1,6 @@
 """`make_vec`: a model or a simulator as a Gymnasium vector env that lives on the device."""
 
-import traceback
+import sys
 from typing import Any, Literal
 
 import cloudpickle
@@ -9,9 +9,9 @@ import torch
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
-from gymnasium.wrappers import vector as wrappers
 
 from torchtd import checks, engines
+from torchtd.envs import vector_wrappers
 from torchtd.envs.batches import Unfit, as_numpy
 from torchtd.envs.descriptions import is_text
 from torchtd.envs.resolve import ResolvedEnv, resolve
@@ -22,12 +22,7 @@ from torchtd.ops import Memory
 from torchtd.ops.memory import require_memory
 from torchtd.ops.rng import learner_keys
 
-_NUMPY_WRAPPERS = (
-    wrappers.RecordEpisodeStatistics,
-    wrappers.NormalizeReward,
-    wrappers.NormalizeObservation,
-    wrappers.DictInfoToList,
-)
+LEARNER_SEEDS = "_learner_seeds"  # the attribute in which a vector env has its Learners' seeds
 
 
 def make_vec(
@@ -39,7 +34,7 @@ def make_vec(
     start: Any = None,
     action_mask: bool = False,
     trust_model: bool = False,
-    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    autoreset_mode: AutoresetMode | str = "auto",
     arrays: Literal["auto", "torch", "numpy"] = "auto",
     device: str | torch.device = "auto",
     engine: str = "auto",
@@ -55,7 +50,8 @@ def make_vec(
         action_mask: Whether to treat the env's advice on actions as its rules.
         trust_model: Whether you vouch for the env's `P`, which is then checked.
         autoreset_mode: When an ended episode restarts: "SameStep", "NextStep" or "Disabled".
-        arrays: What it gives. "auto" is tensors, except within those of Gymnasium's wrappers that
+            "auto" is SameStep, or NextStep under one of Gymnasium's observation wrappers.
+        arrays: What it gives. "auto" is tensors, except through those of Gymnasium's wrappers that
             work only on NumPy arrays, such as `RecordEpisodeStatistics`.
         device: "auto", "cpu", "cuda" or "cuda:1".
         engine: "auto", "numba", "triton" or "torch".
@@ -64,7 +60,7 @@ def make_vec(
         The vector env. Its rewards are float32.
     """
     n_envs = checks.whole("n_envs", n_envs, 1)
-    modes = [mode.value for mode in AutoresetMode]
+    modes = ["auto", *(mode.value for mode in AutoresetMode)]
     if getattr(autoreset_mode, "value", autoreset_mode) not in modes:
         raise unknown("autoreset mode", autoreset_mode, modes)
     if arrays not in (kinds := ("auto", "torch", "numpy")):
@@ -86,7 +82,7 @@ def make_vec(
             f"{resolved.name} cannot be put in tensors, because {reason}. Use "
             "gymnasium.make_vec, which train and Learner take too."
         )
-    mode = AutoresetMode(autoreset_mode)
+    mode = None if autoreset_mode == "auto" else AutoresetMode(autoreset_mode)
     return TensorEnv(resolved, n_envs, mode, arrays, *engines.choose(device, engine))
 
 
@@ -97,24 +93,53 @@ class TensorEnv(VectorEnv):
         self,
         resolved: ResolvedEnv,
         n_envs: int,
-        mode: AutoresetMode,
+        mode: AutoresetMode | None,
         arrays: str,
         device: torch.device,
         engine: str,
     ) -> None:
+        """Without a `mode` it is SAME_STEP, unless an observation wrapper is the first to ask."""
         known = resolved.mdp or resolved.simulator
         assert known
-        self._arguments = resolved, n_envs, mode, arrays, device, engine
         self.resolved, self.num_envs, self.device = resolved, n_envs, device
-        self.autoreset_mode, self.metadata = mode, {"autoreset_mode": mode}
+        self._mode, self._engine = mode, engine
+        self._metadata: dict[str, Any] = {}
         self.single_observation_space = known.observation_space
         self.single_action_space = known.action_space
         require_memory((200 + 8 * resolved.actions.size) * n_envs, device, "This env")
         self.observation_space = batch_space(known.observation_space, n_envs)
         self.action_space = batch_space(known.action_space, n_envs)
-        self._kernels = VectorKernels(resolved, Memory(n_envs, device, torch.float32), mode, engine)
-        self._arrays, self._gives_numpy, self._started = arrays, False, False
+        self._build_kernels(mode or AutoresetMode.SAME_STEP)
+        self._arrays, self._started = arrays, False
         self._everyone = torch.ones(n_envs, dtype=torch.bool, device=device)
+
+    def _build_kernels(self, mode: AutoresetMode) -> None:
+        memory = Memory(self.num_envs, self.device, torch.float32)
+        self._kernels = VectorKernels(self.resolved, memory, mode, self._engine)
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """It is fixed from the first time that it is read, since the reader may rely on it."""
+        if self._mode in (None, AutoresetMode.SAME_STEP) and (
+            wrapper := vector_wrappers.observation_wrapper_being_made()
+        ):
+            if self._mode:
+                raise UsageError(
+                    f"{type(wrapper).__name__} cannot wrap envs that are in SameStep mode. Pass "
+                    'autoreset_mode="NextStep" to torchtd.make_vec.'
+                )
+            self._build_kernels(AutoresetMode.NEXT_STEP)
+        self._mode = self._kernels.mode
+        return self._mode
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        self._metadata["autoreset_mode"] = self.autoreset_mode
+        return self._metadata
+
+    @metadata.setter
+    def metadata(self, metadata: dict[str, Any]) -> None:
+        self._metadata = metadata
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -138,9 +163,6 @@ class TensorEnv(VectorEnv):
             raise UsageError(f"reset_mask is {self.num_envs} booleans, and follows a whole reset.")
         if mask is None:
             kernels.alarm.clear()
-            self._gives_numpy = self._arrays == "numpy" or (
-                self._arrays == "auto" and _within_numpy_wrapper()
-            )
         wanted = self._everyone if mask is None else torch.as_tensor(mask, device=self.device)
         kernels.my["restart"].copy_(wanted)
         if seed is not None or not self._started:
@@ -148,9 +170,15 @@ class TensorEnv(VectorEnv):
         made = [torch.empty_like(port.like) for port in kernels.shown.ports]
         kernels.reset(1, *made)
         kernels.alarm.rang()
-        self._started = True
-        result = kernels.shown.assembled(iter(made), self._everyone)
-        return as_numpy(result) if self._gives_numpy else result
+        self._started, self._mode = True, kernels.mode
+        return self._for_caller(kernels.shown.assembled(iter(made), self._everyone), "reset")
+
+    def _for_caller(self, result: tuple, method: str) -> Any:
+        """The `result` of reset or step, in tensors or in arrays."""
+        caller = sys._getframe(1).f_back
+        if self._arrays != "torch" and (wrappers := vector_wrappers.numpy_callers(caller, method)):
+            return vector_wrappers.adapted(as_numpy(result), wrappers, self.observation_space)
+        return as_numpy(result) if self._arrays == "numpy" else result
 
     def _keys(self, seed: Any) -> np.ndarray:
         for each in filter(None, np.ravel(np.array(seed, object))):
@@ -188,12 +216,11 @@ class TensorEnv(VectorEnv):
         if kernels.final:
             info["_final_obs"] = info["_final_info"] = ended = next(tensors)
             info["final_obs"], info["final_info"] = kernels.final.assembled(tensors, ended)
-        result = observation, reward, terminated, truncated, info
-        return as_numpy(result) if self._gives_numpy else result
+        return self._for_caller((observation, reward, terminated, truncated, info), "step")
 
     def _take_on_host(self, actions: Any) -> None:
         my = self._kernels.my
-        if self.autoreset_mode is AutoresetMode.DISABLED and my["ended"].any():
+        if self._mode is AutoresetMode.DISABLED and my["ended"].any():
             raise ResetNeeded("Call reset before step.")
         chosen = self.resolved.actions.encode([actions] if isinstance(actions, int) else actions)
         if chosen.shape != (self.num_envs,):
@@ -207,18 +234,14 @@ class TensorEnv(VectorEnv):
         """As bytes, or multiprocessing would have the copy share its tensors with this env."""
         kernels = self._kernels
         state = kernels.memory.state(), [each.tensor for each in kernels.streams.key]
-        return cloudpickle.dumps((self._arguments, *state, self._started, self._gives_numpy))
+        made = self.resolved, self.num_envs, self._mode, self._arrays, self.device, self._engine
+        return cloudpickle.dumps((made, *state, self._started, getattr(self, LEARNER_SEEDS, None)))
 
     def __setstate__(self, saved: bytes) -> None:
-        arguments, state, keys, *flags = cloudpickle.loads(saved)
+        arguments, state, keys, started, seeds = cloudpickle.loads(saved)
         TensorEnv.__init__(self, *arguments)
-        self._started, self._gives_numpy = flags
+        self._started = started
+        setattr(self, LEARNER_SEEDS, seeds or frozenset())
         self._kernels.memory.restore(state)
         for name, key in zip(("low", "high"), keys, strict=True):
             self._kernels.streams.key[name].copy_(key)
-
-
-def _within_numpy_wrapper() -> bool:
-    """A wrapper tells its env nothing, so only the calls that led here can show it."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "reset")
-    return any(isinstance(frame.f_locals.get("self"), _NUMPY_WRAPPERS) for frame in frames)
