@@ -133,14 +133,15 @@ class Agent:
         if not self.algorithm.learns_v:
             self.my.next_action = self._first_action = action
 
-    def act(self, state: Value) -> Value:
+    def act(self, state: Value, afresh: Value | None = None) -> Value:
+        """Where `afresh`, the action is chosen now even if A′ has been drawn already."""
         state, my = state.below(self.context.n_states), self.my
         self.context.begin(state, _ACTING)
         starting, forced = self.clock.now.age == 0, self._first_action is not None
         if "next_action" not in self.context.reads:
             action = self._choose(state, Purpose.EXPLORE, Purpose.CHOOSE)
             return where(starting, my.next_action, action) if forced else action
-        with when(starting):
+        with when(starting if afresh is None else starting | afresh):
             if not forced:
                 my.next_action = self._choose(state, Purpose.EXPLORE, Purpose.CHOOSE)
             if self.drawn:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from torchtd.algorithms.clock import Clock
+from torchtd.checks import MOST
 from torchtd.ops import Memory, Table, Value, exp, maximum, minimum, power, where
 from torchtd.settings.tuning import Schedule
 
@@ -27,6 +28,14 @@ class Rate:
     def count(self) -> Value:
         """Its value as an integer, for a setting that takes whole numbers."""
         return self._whole.start
+
+    def set_constant(self, values: np.ndarray) -> None:
+        """Between launches: hold it at `values`, float64 [n_envs]. Not for `visits`."""
+        self.my["start"].copy_(torch.from_numpy(values))
+        self._whole["start"].copy_(torch.from_numpy(values.clip(-MOST, MOST)))
+        if self.kind != "constant":
+            self.my["end"].copy_(self.my["start"])
+            self.my["change"].zero_()
 
     def visit(self, row: Value, column: Value | int = 0) -> None:
         if self.visits:

@@ -12,10 +12,13 @@ from torchtd.algorithms.agent import Experience
 from torchtd.engines import Kernel, build_kernel
 from torchtd.envs.alarm import Alarm
 from torchtd.envs.batches import Batch, Port, Unfit
-from torchtd.envs.gym.masks import KEY
+from torchtd.envs.gym.masks import KEY, mask_shape
 from torchtd.envs.spaces import Codec
 from torchtd.ops import Value, when, where
 from torchtd.training.population import Population
+
+_NO_STATE = -1
+_INVALID = "an observation outside the space, or a mask that is not all 0s and 1s"
 
 
 class ActLearnKernels:
@@ -29,6 +32,7 @@ class ActLearnKernels:
             **dict.fromkeys(("terminated", "truncated", "resting"), torch.bool),
             reward=memory.real,
         )
+        self.acted_on: Any = None  # the observation that the register `state` was read from
         self.mask = None
         if population.legal and not population.legal.shared:
             self.mask = memory.table("mask", 1, population.legal.width, torch.bool)
@@ -106,14 +110,18 @@ class ActLearnKernels:
         if self.population.context.faults.messages:
             self.alarm.rang()
 
+    def discard_next_action(self) -> None:
+        """Make the next `act` choose anew, where the algorithm has already drawn A′."""
+        self.my["next_state"].fill_(_NO_STATE)
+
     def rebind(self) -> None:
         """Call after a table has grown. Only Q can move otherwise, since users see no other."""
         self._launches.clear()
         self._address = self._q.flat.data_ptr()
 
     def _read_observation(self) -> None:
-        self.my.state, known, legal = self.seen.read()
-        self.alarm.unless(known, "an observation outside the space")
+        self.my.state, valid, legal = self.seen.read()
+        self.alarm.unless(valid, _INVALID)
         if self.mask:
             self.mask[0] = legal | ~legal.max()
 
@@ -122,15 +130,15 @@ class ActLearnKernels:
         my.action, allowed = self.actions.read_row(self.env.actions)
         my.reward = reward
         my.terminated, my.truncated = self.terminated.read(), self.truncated.read()
-        my.next_state, known, legal = self.seen.read()
+        my.next_state, valid, legal = self.seen.read()
         if self.mode is AutoresetMode.SAME_STEP:
-            ended, before = my.terminated | my.truncated, (my.next_state, known, legal)
-            my.next_state, known, legal = (
+            ended, before = my.terminated | my.truncated, (my.next_state, valid, legal)
+            my.next_state, valid, legal = (
                 where(ended, *pair) for pair in zip(self.final.read(), before, strict=True)
             )
         alarm.unless(allowed, "an action outside the space")
         alarm.unless(reward - reward == 0, "a reward that is not finite")
-        alarm.unless(known, "an observation outside the space")
+        alarm.unless(valid, _INVALID)
         if self.mask:
             alarm.unless(legal.max() | my.terminated, "a mask with no legal action")
             self.mask[0] = legal
@@ -140,7 +148,10 @@ class ActLearnKernels:
         with self.alarm.while_quiet():
             with self._unless_resting():
                 population.allow(my.state, self.mask[0] if self.mask else None)
-            my.action = population.act(my.state)
+            # An A′ that was drawn in the last update holds only for the state that it was drawn in.
+            elsewhere = my.state != my.next_state
+            my.action = population.agent.act(my.state, afresh=elsewhere)
+            my.next_state = where(elsewhere, _NO_STATE, my.next_state)
         self.actions.write_row(self.env.actions, my.action)
         self.alarm.watch_faults()
 
@@ -165,7 +176,9 @@ class _Seen:
     def __init__(self, kernels: ActLearnKernels) -> None:
         memory, self.codec = kernels.memory, kernels.env.observations
         self.observation = Batch(memory, self.codec.space)
-        self.mask = Port(memory, torch.bool, (kernels.mask.width,)) if kernels.mask else None
+        shape = mask_shape(kernels.env.actions)
+        # Read as numbers, so that entries other than 0 and 1 can be refused.
+        self.mask = Port(memory, torch.float32, shape) if kernels.mask else None
         self.ports = self.observation.ports + ([self.mask] if self.mask else [])
 
     def fitted(self, observation: Any, info: Any) -> list[torch.Tensor]:
@@ -176,8 +189,12 @@ class _Seen:
         return tensors
 
     def read(self) -> tuple[Value, Value, Any]:
-        """The row, whether the observation has one, and the legal actions."""
-        return *self.observation.read_row(self.codec), self.mask.read() if self.mask else True
+        """The row, whether the observation and the mask are valid, and the legal actions."""
+        row, valid = self.observation.read_row(self.codec)
+        if not self.mask:
+            return row, valid, True
+        mask = self.mask.read()
+        return row, valid & ~((mask != 0) & (mask != 1)).max(), mask != 0
 
 
 class _Launches(dict):
