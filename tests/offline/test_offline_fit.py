@@ -234,7 +234,7 @@ def test_a_free_loop_keeps_no_stale_value_and_is_not_recommended():
         ({"gamma": float("nan")}, "gamma"),
         ({"n_envs": 0}, "n_envs"),
         ({"seed": -1}, "seed"),
-        ({"engine": "nmba"}, "numba"),
+        ({"engine": "numba"}, "no engine="),
         ({"algo": "q_learning"}, "no column 'action'"),
         ({"algo": "mc", "policy": "uniform"}, "Leave algo out"),
         ({"stat": "page"}, "Did you mean state"),

@@ -169,7 +169,11 @@ def test_time_orders_the_rows_once_it_is_named(form):
         ),
         (CLEAN.assign(step="soon"), {"time": "step"}, "dates in one form"),
         (CLEAN[["state", "reward"]], {}, "no column for the episode"),
-        (CLEAN[["state", "reward", "terminated"]].assign(user_id=1), {}, "episode='user_id'"),
+        (
+            CLEAN[["state", "reward", "terminated"]].assign(user_id=[1, 2] * 3),
+            {},
+            "episode='user_id'",
+        ),
         (CLEAN.rename(columns={"state": "obs"}).assign(s=1), {}, "'obs' or 's'"),
         (CLEAN.drop(columns="terminated").replace("gone", "shop"), {}, "ends='terminated' or"),
     ],
@@ -193,7 +197,8 @@ def test_the_order_of_timed_rows_and_reused_labels_change_no_figure():
     log["reward"] += np.random.default_rng(0).normal(size=len(log))
     clean = fit(log, "q_learning").summary
     assert fit(log.sample(frac=1, random_state=0), "q_learning", time="step").summary == clean
-    assert fit(log.assign(episode=1), "q_learning", time=()).summary == clean
+    reused = fit(log.assign(episode=1), "q_learning", time=()).summary
+    assert reused | {key: clean[key] for key in ("columns", "ignored_columns")} == clean
 
 
 def test_a_journey_simply_stops():

@@ -12,7 +12,7 @@ from torchtd.cli import main
 from torchtd.pictures import picture
 
 COLUMNS = ["episode", "state", "action", "reward", "terminated", "p"]
-SHOP = pd.DataFrame(
+WITH_PROPENSITIES = pd.DataFrame(
     [
         (0, "new", "email", 1, False, 0.5),
         (0, "regular", "wait", 4, True, 0.25),
@@ -23,6 +23,7 @@ SHOP = pd.DataFrame(
     ],
     columns=COLUMNS,
 )
+SHOP = WITH_PROPENSITIES.drop(columns="p")
 PLAN = {"new": "email", "regular": "wait"}
 LAKE = "FrozenLake-v1"
 
@@ -34,7 +35,7 @@ def lake():
 
 
 def test_the_three_estimates_by_hand():
-    summary = fit(SHOP, policy=PLAN, propensity="p", gamma=0.5).summary
+    summary = fit(WITH_PROPENSITIES, policy=PLAN, propensity="p", gamma=0.5).summary
     assert summary["start_value"] == pytest.approx(2 + 0.5 * 2 / 3 * 4)
     # The weights are (2, 2, 5, 0) at the first step, and (8, 0, 5, 0) at the second.
     assert summary["importance_sampling"] == pytest.approx(18 / 9 + 0.5 * 32 / 13)
@@ -165,7 +166,7 @@ def test_a_fit_shows_itself_and_labels_stay_text():
 
 def test_the_command_evaluates_a_policy_from_a_file_or_a_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    SHOP.to_csv("log.csv")
+    WITH_PROPENSITIES.to_csv("log.csv")
     advice = fit(SHOP, "q_learning", out="advice")
     (tmp_path / "policy.json").write_text(json.dumps(advice.recommended))
     for at, policy in enumerate(["advice", "advice/policy.csv", "policy.json"]):

@@ -12,6 +12,8 @@ EXAMPLES = """\
 torchtd fit log.csv --gamma 1
 torchtd fit visits.xlsx --algo q_learning --episode user --state page --reward profit --time when
 torchtd fit log.parquet --policy runs/my-fit --propensity p
+torchtd fit clicks.csv --algo q_learning --bandit --state --action banner --reward click
+torchtd fit games.csv --terminated status=won status=lost --truncated status=timeout
 """
 
 _OPTIONS: dict[str, dict[str, tuple[Any, str, str]]] = {
@@ -32,17 +34,19 @@ _OPTIONS: dict[str, dict[str, tuple[Any, str, str]]] = {
         "out": (str, "FOLDER", "the folder to write (default: a new one under runs/)"),
     },
     "the log's own names for its columns (a flag alone says that it has none)": {
-        "episode": (list, "COLUMN", "which episode a step is in"),
+        "episode": (list, "COLUMN", "which episode a step is in, or COLUMN=VALUE where one begins"),
         "state": (list, "COLUMN", "where it began"),
         "action": (list, "COLUMN", "what was done"),
         "reward": (str, "COLUMN", "what it paid"),
         "next-state": (list, "COLUMN", "where it led"),
-        "terminated": (list, "COLUMN", "whether it ended the episode"),
-        "truncated": (list, "COLUMN", "whether the episode was cut short there"),
+        "terminated": (list, "COLUMN", "whether it ended the episode, or COLUMN=VALUE if it did"),
+        "truncated": (list, "COLUMN", "likewise, whether the episode was cut short there"),
         "time": (list, "COLUMN", "when it happened, to order the rows by"),
         "propensity": (list, "COLUMN", "the chance with which its action was taken"),
+        "ignore": (list, "COLUMN", "columns that mean nothing, whatever they look like"),
     },
     "for a log that could mean two things": {
+        "bandit": (bool, "", "each row is an episode of its own"),
         "ends": (str, "terminated|truncated", "what an episode did that stops without a flag"),
         "time-limit": (int, "STEPS", "episodes of this length were cut short"),
         "decimal": (str, ".|,", "the decimal mark"),
@@ -64,9 +68,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
         for flag, (kind, shown, about) in options.items():
             form: dict[str, Any] = {"nargs": "*"} if kind is list else {"type": kind}
-            group.add_argument(f"--{flag}", metavar=shown, help=about, **form)
-    for flag in ("--device", "--engine"):
-        parser.add_argument(flag, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+            form = {"action": "store_true"} if kind is bool else form | {"metavar": shown}
+            group.add_argument(f"--{flag}", help=about, **form)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -74,10 +77,22 @@ def run(args: argparse.Namespace) -> None:
 
     given = vars(args)
     given.setdefault("out", new_folder("fit"))
+    for role in given.keys() & {"episode", "terminated", "truncated"}:
+        given[role] = _names_or_marks(given[role])
     if given.get("policy", "uniform") != "uniform":
         given["policy"] = _read_policy(Path(given["policy"]).expanduser())
     print(fit(**given))
     print(f"Saved in {given['out']}")
+
+
+def _names_or_marks(words: list[str]) -> list[str] | dict[str, list[str]]:
+    """`status=won status=lost` is {"status": ["won", "lost"]}. Other words are columns."""
+    if not (words and all("=" in word for word in words)):
+        return words
+    marks: dict[str, list[str]] = {}
+    for column, _, value in (word.partition("=") for word in words):
+        marks.setdefault(column, []).append(value)
+    return marks
 
 
 def _read_policy(path: Path) -> Any:

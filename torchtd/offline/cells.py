@@ -140,20 +140,43 @@ def flags(column: pd.Series) -> np.ndarray:
     return values == 1
 
 
+def marked(column: pd.Series, values: Any) -> np.ndarray:
+    """bool [N]: where the cell is one of `values`, however it is spelled. None is an empty cell."""
+
+    def key(cell: Any) -> Hashable:
+        return meaning({"true": 1, "false": 0, "": None}.get(str(cell).lower(), cell))
+
+    codes, cells = distinct(column)
+    keys = [*map(key, cells), None]
+    values = list(values) if pd.api.types.is_list_like(values) else [values]
+    for value in values:
+        if key(value) not in keys:
+            raise UsageError(
+                f"Column {column.name!r} never holds {value!r}; it has {cells[:10].tolist()}."
+            )
+    wanted = set(map(key, values))
+    return np.array([each in wanted for each in keys])[codes]
+
+
 def times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
-    """Each way of reading all the cells as times: numbers [N] in their order.
+    """Each way of reading all the cells as times: numbers [N] in their order."""
+    return [each for each in partial_times(column, decimal) if not np.isnan(each).any()]
+
+
+def partial_times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
+    """Each way of reading the cells as times, the fullest first: ranks [N], or NaN where it fails.
 
     There are two where a date such as 01/02/2024 could have its day or its month first.
     """
     if column.dtype.kind in "biufmM":
-        return [] if column.hasnans else [column.rank(method="dense").to_numpy()]
+        return [column.rank(method="dense").to_numpy(float, na_value=np.nan)]
     codes, cells = distinct(column)
     texts = pd.Series(cells.astype(str))
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        if pd.to_numeric(texts.head(10).str.replace(",", "."), errors="coerce").notna().all():
+        if pd.to_numeric(texts.head(10).str.replace(",", "."), errors="coerce").isna().mean() < 0.5:
             marked = texts.str.replace(",", ".") if decimal != "." else texts
             readings = [pd.to_numeric(marked, errors="coerce")]
-        elif re.match(r"\d{4}\D", texts[0]):
+        elif not texts.head(10).str.match(r"\d{4}\D").mean() < 0.5:
             readings = [pd.to_datetime(texts, "coerce", utc=True, format="ISO8601")]
         else:
             # pandas takes `dayfirst` as a wish, and swaps the two where it must.
@@ -161,15 +184,24 @@ def times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
             for part in ("month", "day"):
                 dates = pd.to_datetime(texts, "coerce", part == "day", utc=True)
                 readings.append(dates.where(lead.isna() | (lead == getattr(dates.dt, part))))
-    whole = (each for each in readings if not each.hasnans and (codes != NONE).all())
-    return [each.rank(method="dense").to_numpy()[codes] for each in whole]
+    readings.sort(key=lambda each: -each.count())
+    return [np.append(each.rank(method="dense"), np.nan)[codes] for each in readings]
+
+
+def unreadable_time(column: pd.Series, decimal: str | None) -> str:
+    """Words for the first cell that is no time."""
+    cell = column.iloc[[np.isnan(partial_times(column, decimal)[0]).argmax()]]
+    return f"row {cell.index[0] + 1} {_content(cell)}"
+
+
+def _content(cell: pd.Series) -> str:
+    return "is empty" if distinct(cell)[0][0] == NONE else f"holds {cell.tolist()[0]!r}"
 
 
 def require(good: np.ndarray, column: pd.Series, expected: str = "", meant: str = "") -> None:
     if not good.all():
         cell = column.iloc[[good.argmin()]]
-        content = "is empty" if distinct(cell)[0][0] == NONE else f"holds {cell.tolist()[0]!r}"
         raise UsageError(
-            f"Column {column.name!r} {content} in row {cell.index[0] + 1} (the first below the "
+            f"Column {column.name!r} {_content(cell)} in row {cell.index[0] + 1} (the first below the "
             f"header is row 1). {meant or f'It must be {expected}'}."
         )

@@ -1,6 +1,7 @@
 """A fit as text, as HTML and as a picture."""
 
 import io
+import sys
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -24,7 +25,9 @@ def as_text(fit: "Fit") -> str:
     width = max(map(len, facts))
     lines = "\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items())
     table = _table(fit).to_string(index=False, max_rows=_MOST_ROWS, float_format="{:.5g}".format)
-    return f"{table}\n\n{lines}"
+    # Labels and column names are the user's, and may have letters that the output cannot show.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return f"{table}\n\n{lines}".encode(encoding, "backslashreplace").decode(encoding)
 
 
 def as_html(fit: "Fit") -> str:
@@ -96,4 +99,10 @@ def _facts(summary: dict[str, Any]) -> dict[str, str]:
     if summary["coverage"] < 1:
         share = f"{100 * (1 - summary['coverage']):.2g}%"
         facts["unknown"] = f"{share} of its steps lead to a state that it never leaves"
+    if "columns" in summary:  # which fits saved by earlier releases lack
+        roles = (f"{role}={'+'.join(names)}" for role, names in summary["columns"].items())
+        facts["columns"] = ", ".join(roles)
+    if ignored := summary.get("ignored_columns"):
+        more = f" and {len(ignored) - _MOST_ROWS:,} more" if len(ignored) > _MOST_ROWS else ""
+        facts["ignored"] = ", ".join(ignored[:_MOST_ROWS]) + more
     return facts

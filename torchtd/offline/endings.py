@@ -1,6 +1,6 @@
 """Which of a log's episodes terminated, and which were cut short, where its flags do not say."""
 
-from typing import Any
+import re
 
 import numpy as np
 
@@ -16,8 +16,8 @@ _SAY_WHICH = "Say which with ends='terminated' or ends='truncated' (--ends)."
 
 
 def is_done(rows: Rows) -> bool:
-    """Whether the flag is Gym's old `done`, which is also set where an episode is cut short."""
-    return "done" in plain(rows.found.get("terminated", [""])[0])
+    """Whether the flag is like Gym's old `done`, which is also set where an episode is cut short."""
+    return bool(re.search("done|finished|ended", plain(rows.found.get("terminated", [""])[0])))
 
 
 def settle(log: Log, rows: Rows, ended: np.ndarray, layout: Layout) -> None:
@@ -27,7 +27,12 @@ def settle(log: Log, rows: Rows, ended: np.ndarray, layout: Layout) -> None:
         cut = lengths == whole("time_limit", limit, 1)
         log.terminated[last[cut]], last = False, last[~cut]
     elif is_done(rows) and not layout.get("terminated") and "truncated" not in rows.found:
-        _require_no_limit(lengths, log.terminated[last], rows.found["terminated"][0])
+        ending = f"terminated={rows.found['terminated'][0]!r} (--terminated)"
+        _require_no_limit(lengths, log.terminated[last], ending)
+    elif not (ended.any() or layout.get("ends") or "terminated" in rows.found) and np.ptp(lengths):
+        _require_no_limit(
+            lengths, np.full(len(last), "episode" in rows.found), "ends='terminated' (--ends)"
+        )
     if len(stops := last[~ended[last]]):
         ends = layout.get("ends")
         log.terminated[stops] = ends == "terminated" if ends else _terminate(log, rows, stops)
@@ -71,12 +76,13 @@ def _terminate(log: Log, rows: Rows, stops: np.ndarray) -> np.ndarray | bool:
     return never_left | ((successor == NONE) & ("next_state" in found))
 
 
-def _require_no_limit(lengths: np.ndarray, done: np.ndarray, flag: Any) -> None:
+def _require_no_limit(lengths: np.ndarray, done: np.ndarray, ending: str) -> None:
+    """Refuse to take it that episodes ended, where too many of those `done` [E] are the longest."""
     longest = lengths.max()
     counts = np.bincount(lengths[done], minlength=longest + 1)
     if longest >= _SHORTEST_LIMIT and counts[-1] > 2 + counts[-4:-1].sum():
         raise UsageError(
             f"{counts[-1]:,} episodes are done after {longest:,} steps, and none is longer. Give "
-            f"time_limit={longest} (--time-limit) if they were cut short, or terminated={flag!r} "
-            "(--terminated) if they ended."
+            f"time_limit={longest} (--time-limit) if they were cut short, or {ending} if they "
+            "ended."
         )

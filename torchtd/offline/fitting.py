@@ -1,18 +1,22 @@
 """`fit`: from a log of episodes to values, intervals and a policy."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+import pandas as pd
 
-from torchtd.checks import whole
+from torchtd.checks import to_numpy, whole
 from torchtd.errors import UsageError, unknown
 from torchtd.files import PathLike, require_room
 from torchtd.offline.columns import Layout
 from torchtd.offline.empirical import Model, Task, one_step, whole_returns
 from torchtd.offline.given import chances_of
 from torchtd.offline.importance import earned, estimate, reweighted
+from torchtd.offline.labels import ONLY_STATE
 from torchtd.offline.log import Log
 from torchtd.offline.reading import read_log
 from torchtd.offline.result import Fit
@@ -39,8 +43,6 @@ def fit(
     n_envs: int = 200,
     seed: int = 0,
     max_sweeps: int = 100_000,
-    device: str = "auto",
-    engine: str = "auto",
     out: PathLike | None = None,
     **layout: Unpack[Layout],
 ) -> Fit:
@@ -56,12 +58,11 @@ def fit(
         n_envs: The resamples from which the intervals come.
         seed: Sets the resamples and the held-out folds.
         max_sweeps: The sweeps after which a set of values is given up.
-        device: As in `train`, and without effect: a fit runs on the CPU.
-        engine: Likewise.
         out: A folder to save in.
         **layout: The log's own names for `episode`, `state`, `action`, `reward`, `next_state`,
             `terminated`, `truncated`, `time` and `propensity`, with `()` for a column that it
-            lacks; and `ends`, `time_limit`, `decimal`, `encoding` and `sheet`, which say how to
+            lacks; `ignore`, for columns that mean nothing; `bandit=True` if each row is an
+            episode; and `ends`, `time_limit`, `decimal`, `encoding` and `sheet`, which say how to
             read a log that could mean two things.
 
     Returns:
@@ -77,7 +78,8 @@ def fit(
     gamma = replace(SETTINGS["gamma"], form="constant").checked(gamma)
     n_envs, seed = whole("n_envs", n_envs, 1), whole("seed", seed, 0, 2**64 - 1)
     max_sweeps = whole("max_sweeps", max_sweeps, 1)
-    SETTINGS["device"].checked(device), SETTINGS["engine"].checked(engine)
+    if dropped := sorted({"device", "engine"} & layout.keys()):
+        raise UsageError(f"fit has no {dropped[0]}=, as it always runs on the CPU. Leave it out.")
     if out is not None:
         require_room(Path(out).expanduser(), FILES)
 
@@ -94,6 +96,8 @@ def fit(
         elif policy is None:
             valued = _ALGOS[algo](valuer)
         else:
+            if "state" not in steps.columns:
+                policy = _in_the_only_state(policy)
             chances = chances_of(policy, steps, model)
             valued, figures["unsupported_share"] = valuer.given(chances)
             figures["behavior"] = "estimated" if steps.propensity is None else "logged"
@@ -105,6 +109,7 @@ def fit(
     summary = {"algo": algo, "gamma": gamma, "n_envs": n_envs, "seed": seed}
     summary |= estimate("start_value", [each[-1] for each in valued[:3]]) | figures
     summary |= _counts(steps, model) | {"unknown_value_bounds": list(valued.bounds)}
+    summary |= {"columns": steps.columns, "ignored_columns": steps.ignored}
     summary["state_columns"] = list(tables.states)
     if acts:
         summary |= {"action_columns": list(tables.actions), "actions": len(tables.actions)}
@@ -113,6 +118,18 @@ def fit(
     if out is not None:
         result.save(out)
     return result
+
+
+def _in_the_only_state(policy: Any) -> Any:
+    """For a log without states, an action or the actions' probabilities are a whole policy."""
+    if isinstance(policy, str | Integral):
+        return policy if policy == "uniform" else {ONLY_STATE: policy}
+    if hasattr(policy, "detach") or isinstance(policy, list | tuple | np.ndarray):
+        row = to_numpy(policy)
+        return row[None] if row.ndim == 1 and len(row) > 1 else policy
+    if isinstance(policy, Mapping | pd.Series) and list(policy.keys()) != [ONLY_STATE]:
+        return {ONLY_STATE: dict(policy)}
+    return policy
 
 
 def _counts(log: Log, model: Model) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torchtd.envs.spaces import Codec, unflatten
 from torchtd.errors import UsageError
 
 NONE = -1  # in place of the number of a label that is not there
+ONLY_STATE = 0  # the label of the one state of a log without states
 _WRAPPED = re.compile(r"(?:np\.\w+|array|tensor)\(([^()]*?)(?:, *dtype=[\w.]+)?\)")
 _WHOLE = re.compile(r"-?(0|[1-9]\d*)(\.0*)?")
 _FRACTION = re.compile(r"-?(0|[1-9]\d*)\.\d*[1-9]|-?\d(\.\d+)?e[+-]\d\d")

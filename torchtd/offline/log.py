@@ -1,6 +1,6 @@
 """A log as checked arrays, with the user's labels turned into numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class Log:
     states: pd.DataFrame  # the label of each number, in one column or several
     actions: pd.DataFrame
     unbroken: bool = True  # whether each step of an episode leads to the next
+    columns: dict[str, list[str]] = field(default_factory=dict)  # that played each role
+    ignored: list[str] = field(default_factory=list)  # the other columns and entries
 
     def name(self, state: Any) -> str:
         return repr(listed(self.states.iloc[[state]])[0])

@@ -17,7 +17,8 @@ def by_time(rows: Rows, episode: np.ndarray | None) -> np.ndarray | None:
     for name in names:
         if not (readings := cells.times(rows.frame[name], rows.decimal)):
             raise UsageError(
-                f"Column {name!r} must hold a number in each row, or dates in one form."
+                f"Column {name!r} must hold a number in each row, or dates in one form: "
+                f"{cells.unreadable_time(rows.frame[name], rows.decimal)}."
             )
         if len(readings) > 1 and np.ptp([np.lexsort([t, episode]) for t in readings], 0).any():
             raise UsageError(
@@ -40,14 +41,37 @@ def by_time(rows: Rows, episode: np.ndarray | None) -> np.ndarray | None:
     return order
 
 
-def require_order(rows: Rows, first: np.ndarray) -> None:
-    """A column that only looks like a time must not reorder the rows, nor be overruled by them."""
+def require_order(rows: Rows, first: np.ndarray, linked: bool) -> bool:
+    """A column that only looks like a time must not reorder the rows, nor be overruled by them.
+
+    Rows are `linked` if each step's next state shows that the right row follows it. Returns
+    whether that or a time shows their order.
+    """
+    ordered = linked
     for name in rows.found["time"]:
-        readings = cells.times(rows.frame[name], rows.decimal)
-        early = [np.setdiff1d(np.flatnonzero(np.diff(t) < 0) + 1, first) for t in readings]
+        readings = cells.times(column := rows.frame[name], rows.decimal)
+        # Words alone, such as the steps of a checkout, are no times.
+        if (
+            not (readings or linked)
+            and cells.distinct(column)[1].astype(str).str.contains(r"\d").any()
+        ):
+            raise UsageError(
+                f"Column {name!r} cannot be read in full, so it cannot show that the rows are in "
+                f"order: {cells.unreadable_time(column, rows.decimal)}. Mend it and give "
+                f"time={name!r} (--time), or give time=() (--time alone) to take the rows as they "
+                "stand."
+            )
+        early = [_inside(np.diff(t) < 0, first) for t in readings]
         if early and all(map(len, early)):
             raise UsageError(
                 f"Row {rows.frame.index[early[0][0]] + 1} has an earlier {name!r} than the step "
                 f"before it. Give time={name!r} (--time) to order the rows by it, or time=() "
                 "(--time alone) to take them as they stand."
             )
+        ordered |= any(not len(_inside(np.diff(t) <= 0, first)) for t in readings)
+    return ordered
+
+
+def _inside(between: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """The steps, other than the `first` of an episode, that follow where `between` [N - 1] is set."""
+    return np.setdiff1d(np.flatnonzero(between) + 1, first, assume_unique=True)

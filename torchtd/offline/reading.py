@@ -1,19 +1,21 @@
 """From a log's rows to its steps, episode after episode."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchtd.errors import UsageError, unknown
-from torchtd.offline import cells, endings, ordering
-from torchtd.offline.columns import Columns, Layout, could_be_episode
-from torchtd.offline.labels import NONE, in_order
+from torchtd.offline import cells, endings, ordering, unused
+from torchtd.offline.columns import Columns, Layout, plain
+from torchtd.offline.labels import NONE, ONLY_STATE, in_order
 from torchtd.offline.log import Log
 from torchtd.offline.sources import Rows, Source, load
 
 _NOTHING = {"none", "nan", "null", "na", "n/a", "<na>"}  # as a next state that no row starts from
+_ABBREVIATIONS = {"term": "terminated", "trunc": "truncated"}
 
 
 def read_log(source: Source, layout: Layout, skipped: Iterable[str], needs_order: bool) -> Log:
@@ -22,15 +24,24 @@ def read_log(source: Source, layout: Layout, skipped: Iterable[str], needs_order
         if layout.get(keyword) not in (None, *choices):
             raise unknown(keyword, layout.get(keyword), choices)
     columns = Columns(layout, skipped)
-    rows = _without_blanks(load(source, columns, layout))
+    rows = _without_blanks(_with_abbreviations(load(source, columns, layout), columns))
     frame, found = rows.frame, rows.found
-    episode = _episodes(rows, columns)
+    bandit, episode = bool(layout.get("bandit")), None
+    if not bandit:
+        episode = _episodes(rows, columns)
     order = ordering.by_time(rows, episode) if "time" in columns.named else None
     if order is None and episode is not None and (np.diff(episode) < 0).any():
         order = np.argsort(episode, kind="stable")
     if order is not None:
         frame, episode = frame.iloc[order], None if episode is None else episode[order]
         rows = rows._replace(frame=frame)
+
+    def flags(role: str) -> np.ndarray:
+        if role not in found:
+            return np.full(len(frame), bandit and role == "terminated")
+        if role in columns.marks:
+            return cells.marked(frame[found[role][0]], *columns.marks[role].values())
+        return cells.flags(frame[found[role][0]])
 
     def read(role: str, good: Any, expected: str) -> np.ndarray:
         values = cells.numbers(column := frame[found[role][0]], layout.get("decimal"), rows.decimal)
@@ -40,17 +51,18 @@ def read_log(source: Source, layout: Layout, skipped: Iterable[str], needs_order
     reward, propensity = read("reward", np.isfinite, "a finite number, such as -1.5"), None
     if "propensity" in found:
         propensity = read("propensity", lambda p: (p > 0) & (p <= 1 + 1e-6), "above 0, up to 1")
-    terminated, truncated = (
-        cells.flags(frame[found[role][0]]) if role in found else np.zeros(len(frame), bool)
-        for role in ("terminated", "truncated")
-    )
+    terminated, truncated = flags("terminated"), flags("truncated")
     if endings.is_done(rows):
         terminated = terminated & ~truncated
     (state, next_state), states = _number(rows, "state", "next_state")
+    if "state" not in found:
+        states = pd.DataFrame({"state": [ONLY_STATE]})
     (action, _), actions = _number(rows, "action")
 
     ended = terminated | truncated
-    if episode is None:
+    if "episode" in columns.marks:
+        last = np.roll(flags("episode"), -1)
+    elif episode is None:
         last = ended | ((next_state != NONE) & (next_state != np.roll(state, -1)))
     else:
         last = episode != np.roll(episode, -1)
@@ -58,18 +70,44 @@ def read_log(source: Source, layout: Layout, skipped: Iterable[str], needs_order
     log = Log(
         first, state, action, reward, next_state, terminated.copy(), propensity, states, actions
     )
+    ordered = bool((last | ended | (next_state == np.roll(state, -1)))[:-1].all())
     if "time" in found and "time" not in columns.named:
-        ordering.require_order(rows, first)
+        ordered = ordering.require_order(rows, first, ordered)
+    unused.require_harmless(rows, columns, layout, log, ended, ordered)
     endings.settle(log, rows, ended, layout)
     _link(log, ended, frame.index, needs_order)
+    log.columns = {role: [*map(str, names)] for role, names in found.items()}
+    others = [name for name in rows.header if name not in frame and name != ""]
+    log.ignored = [*map(str, [*others, *rows.not_columns])]
     return log
+
+
+def _with_abbreviations(rows: Rows, columns: Columns) -> Rows:
+    """`term` and `trunc` are the flags if they hold flags. A loan or a school has terms too."""
+    for at, name in enumerate(rows.header):
+        role = _ABBREVIATIONS.get(plain(name).removesuffix("s"))
+        if role not in columns.roles or role in columns.named:
+            continue
+        is_taken = role in rows.found and not (role == "terminated" and endings.is_done(rows))
+        if is_taken or name in columns.dismissed(rows.header) + _used(rows):
+            continue
+        (column,) = rows.fetch([at], None)
+        with suppress(UsageError):
+            if cells.flags(column).any() or column.notna().all():
+                frame = rows.frame[_used(rows)].assign(**{name: column})
+                rows = rows._replace(frame=frame, found=rows.found | {role: [name]})
+    return rows
+
+
+def _used(rows: Rows) -> list[Any]:
+    return list(dict.fromkeys(name for names in rows.found.values() for name in names))
 
 
 def _without_blanks(rows: Rows) -> Rows:
     """Only the columns that are used, and the rows that have something in them."""
-    used = list(dict.fromkeys(name for names in rows.found.values() for name in names))
-    frame = rows.frame[used].reset_index(drop=True)
-    blank = frame.iloc[np.flatnonzero(cells.distinct(frame[rows.found["state"][0]])[0] == NONE)]
+    frame = rows.frame[used := _used(rows)]
+    leading = frame[rows.found.get("state", used)[0]]
+    blank = frame.iloc[np.flatnonzero(cells.distinct(leading)[0] == NONE)]
     for name in used:
         blank = blank[cells.distinct(blank[name])[0] == NONE]
     if len(blank) == len(frame):
@@ -80,7 +118,7 @@ def _without_blanks(rows: Rows) -> Rows:
 def _episodes(rows: Rows, columns: Columns) -> np.ndarray | None:
     """Each row's episode, int32 [N], or None if flags or next states must tell them apart."""
     found = rows.found
-    if "episode" in found:
+    if "episode" in found and "episode" not in columns.marks:
         (episode, _), labels = _number(rows._replace(typed=False), "episode")
         return np.argsort(in_order(labels))[episode] if columns.named.get("time") else episode
     if "episode" in columns.named or "next_state" in found:
@@ -88,13 +126,9 @@ def _episodes(rows: Rows, columns: Columns) -> np.ndarray | None:
     if not {"terminated", "truncated"} & found.keys():
         raise UsageError(
             "The log has no column for the episode, for its end or for the next state; its columns "
-            f"are {', '.join(map(repr, rows.header))}. Name one with episode=, terminated= or "
-            "next_state=, or give episode=() (--episode alone) if it is one long episode."
-        )
-    for name in set(filter(could_be_episode, rows.header)) - set(rows.frame):
-        raise UsageError(
-            f"Either column {name!r} tells the episodes apart, or each row follows the one above. "
-            f"Give episode={name!r} (--episode) or episode=() (--episode alone)."
+            f"are {', '.join(map(repr, rows.header))}. Name one with episode=, terminated=, "
+            "truncated= or next_state=. Or give bandit=True (--bandit) if each row is an episode "
+            "(a bandit log), or episode=() (--episode alone) if it is one long episode."
         )
     return None
 

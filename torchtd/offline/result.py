@@ -29,7 +29,7 @@ class Fit:
         values: For each `state`, its `value`, the 95% interval `low` to `high`, and its `visits`.
         policy: For each `state`, the recommended `action`, its `value`, `agreement` and `visits`.
             None if the fit evaluates a policy and recommends none.
-        summary: The start value and the other figures, and the settings.
+        summary: The start value and the other figures, the settings, and the log's columns.
         q: For each `state` and `action` seen, `q` and `visits`. None if actions were not read.
         outcomes: The arrays from which `mdp` is made.
     """
@@ -69,22 +69,22 @@ class Fit:
         observations, actions = Codec(Labelled(self.states)), Codec(Labelled(self.actions))
         return MDP.assemble(table, own["start"], observations=observations, actions=actions)
 
-    def value(self, state: Hashable) -> float:
+    def value(self, state: Hashable = ()) -> float:
         """The value of a state.
 
         Args:
-            state: Its label; a tuple if it has several columns.
+            state: Its label; a tuple if it has several columns. Leave it out if there is only one.
 
         Returns:
             The value, or NaN if the log enters the state and never leaves it.
         """
         return float(self.values["value"].iat[self._row(state)])
 
-    def action(self, state: Hashable) -> Any:
+    def action(self, state: Hashable = ()) -> Any:
         """The recommended action in a state.
 
         Args:
-            state: Its label; a tuple if it has several columns.
+            state: Its label; a tuple if it has several columns. Leave it out if there is only one.
 
         Returns:
             The action's label.
@@ -157,7 +157,7 @@ class Fit:
         return display.picture(self)
 
     def save(self, out: PathLike) -> None:
-        """Write the tables as CSV and Parquet, the model, and summary.json.
+        """Write the tables as CSV and Parquet, the model, summary.json and their checksums.
 
         Args:
             out: A folder that holds no results yet.
@@ -167,7 +167,7 @@ class Fit:
     @staticmethod
     def saved_in(folder: PathLike) -> bool:
         """Whether `folder` holds a fit."""
-        return (Path(folder).expanduser() / "values.parquet").is_file()
+        return saving.holds_fit(Path(folder).expanduser())
 
     @classmethod
     def load(cls, folder: PathLike) -> "Fit":
@@ -185,6 +185,8 @@ class Fit:
         return Places(self.states)
 
     def _row(self, state: Hashable) -> int:
+        if len(self.states) == 1 and isinstance(state, tuple) and not state:
+            return 0
         if (row := self._places.find(state)) == NONE:
             raise UsageError(
                 f"The log has no steps from state {state!r}. Its states include "
