@@ -11,6 +11,7 @@ from support import CASES, assert_same_learning, random_mdp
 
 import torchtd
 from torchtd.engines import numba_engine
+from torchtd.engines.llvm_compiler import compile_here
 from torchtd.envs.resolve import env_of
 from torchtd.training.plan import make_plan
 from torchtd.training.trainer import Trainer
@@ -62,7 +63,7 @@ def test_the_cpu_kernel_compiles_for_arm(case):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1")
-    code = numba_engine.compile_program(kernel_of(case).program, 16, 32, arm)
+    code = compile_here(numba_engine.source_for(kernel_of(case).program, 16, 32, arm), arm)
     assert code[:4] == b"\x7fELF" and code[18] == 0xB7  # ELF's number for AArch64
 
 
@@ -73,7 +74,8 @@ def test_older_cpus_give_the_same_bits(cpu, lanes, monkeypatch, tmp_path):
     native = [torchtd.train(algo, **settings) for algo in ("double_q", "sarsa_lambda")]
     target = llvm.Target.from_triple(llvm.get_process_triple())
     older = lambda: target.create_target_machine(cpu, jit=True)  # noqa: E731
-    monkeypatch.setattr(numba_engine, "_this_machine", older)
+    monkeypatch.setattr(numba_engine, "this_machine", older)
+    monkeypatch.setattr(numba_engine, "compile_interruptibly", lambda ir: compile_here(ir, older()))
     monkeypatch.setattr(numba_engine, "lanes_for", lambda *_: lanes)
     monkeypatch.setattr(numba_engine, "_toolchain", lambda: cpu.encode())
     monkeypatch.setattr(numba_engine, "_compiled", {})

@@ -18,9 +18,25 @@ class Launch(Protocol):
 
 
 class Kernel(abc.ABC):
+    _abandoned = _paused = False
+
     def __init__(self, program: Program, n_envs: int, device: torch.device) -> None:
         self.program, self.n_envs, self.device = program, n_envs, device
         self._layout: list | None = None
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether an interrupt ended the last launch in mid-step, with its memory half updated."""
+        return self._abandoned
+
+    @property
+    def running(self) -> bool:
+        """Whether an abandoned launch still holds the device, so that reading would hang."""
+        return False
+
+    def pause(self) -> None:
+        """Ask the launch under way to end once each learner has finished its present step."""
+        self._paused = True
 
     def __call__(self, steps: int = 1, /, *tensors: torch.Tensor) -> None:
         self.bound()(steps, *tensors)

@@ -12,6 +12,7 @@ from llvmlite import ir
 
 from torchtd.engines import llvm_memory
 from torchtd.engines.llvm_memory import I32, I64, POINTER, TYPES, splat
+from torchtd.engines.llvm_signals import SignalPolling, work_of
 from torchtd.engines.unroll import Unroller
 from torchtd.ops.memory import Register, Row, Table
 from torchtd.ops.program import Program, touched, walk
@@ -25,8 +26,9 @@ def translate(program: Program, lanes: int, offset_bits: int) -> ir.Module:
     """The function `run(int64 *arguments)`, which any number of threads may call together.
 
     The arguments are: a counter that hands out blocks of `lanes` learners, the most steps to
-    take, how many blocks in a row a thread claims, a stride through the blocks, the address of
-    each of the program's homes, each table's entries per learner, and the number of learners.
+    take, whether the launch is abandoned, how many blocks in a row a thread claims, a stride
+    through the blocks, the address of each of the program's homes, each table's entries per
+    learner, and the number of learners. Call it with the GIL held.
     """
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "run")
@@ -38,6 +40,7 @@ class _Emitter(Unroller):
     def __init__(self, function: ir.Function, lanes: int, offset_type: ir.IntType) -> None:
         super().__init__()
         self.code = ir.IRBuilder(function.append_basic_block())
+        self.signals = SignalPolling(self.code)
         self.lanes, self.offset_type = lanes, offset_type
         self.scalar = lanes == 1
         self.lane: Any = I32(0)  # the lane that scalar code works on
@@ -47,12 +50,12 @@ class _Emitter(Unroller):
 
     def kernel(self, program: Program) -> None:
         code, counter = self.code, self.code.function.args[0]
-        count = 4 + len(program.homes) + len(program.tables)
+        count = 3 + len(program.homes) + len(program.tables)
         arguments = (
-            code.load(code.gep(counter, [I64(1 + i)], source_etype=I64), typ=I64)
+            code.load(code.gep(counter, [I64(3 + i)], source_etype=I64), typ=I64)
             for i in range(count)
         )
-        most_steps, span, stride, *memory, n_envs = arguments
+        span, stride, *memory, n_envs = arguments
         n_blocks = code.udiv(code.add(n_envs, I64(self.lanes - 1)), I64(self.lanes))
         self.slots = {each: self._slot(self._type(each.dtype)) for each in program.registers}
 
@@ -64,14 +67,12 @@ class _Emitter(Unroller):
             end = self.binary(Op.MIN, torch.int64, code.add(first, span), n_blocks)
             with self._loop(first, lambda block: code.icmp_signed("<", block, end)) as block:
                 learner = code.mul(code.load(block), I64(self.lanes))
-                self._step_block(program, learner, n_envs, most_steps, memory)
+                self._step_block(program, learner, n_envs, memory)
                 code.store(code.add(code.load(block), I64(1)), block)
             code.store(claim(), ticket)
-        code.ret_void()
+        self.signals.finish()
 
-    def _step_block(
-        self, program: Program, first: Any, n_envs: Any, steps: Any, memory: list
-    ) -> None:
+    def _step_block(self, program: Program, first: Any, n_envs: Any, memory: list) -> None:
         """Step the `lanes` learners from `first`. `memory` is addresses, and then sizes."""
         code, addresses = self.code, dict(zip(program.homes, memory, strict=False))
         for table, size in zip(program.tables, memory[len(addresses) :], strict=True):
@@ -85,19 +86,26 @@ class _Emitter(Unroller):
         for register, home in homes.items():
             value = llvm_memory.load_lanes(code, home, register.dtype, self.mask)
             code.store(value, self.slots[register])
-        self._repeat(program, steps)
+        self._repeat(program)
         for register in (each for each in homes if each in program.written):
             llvm_memory.store_lanes(code, homes[register], self.get(register), self.mask)
 
-    def _repeat(self, program: Program, most_steps: Any) -> None:
-        code = self.code
-        with self._loop(most_steps, lambda left: code.icmp_signed(">", left, I64(0))) as left:
+    def _repeat(self, program: Program) -> None:
+        code, most = self.code, self.signals.most_steps()
+        with self._loop(most, lambda left: code.icmp_signed(">", left, I64(0))) as left:
+            self.signals.steps_left = left
             self.emit(program.nodes)
             remaining = code.sub(code.load(left), I64(1))
             if program.active:
                 anyone = self._any(self._masked(self.result(program.active)[0]))
                 remaining = code.select(anyone, remaining, I64(0))
             code.store(remaining, left)
+            self._end_turn(program.nodes)
+
+    def _end_turn(self, body: list[Node]) -> None:
+        """Any loop that could run long must let Ctrl-C through."""
+        self.signals.count(work_of(body, 1 if self.scalar else self.lanes))
+        self.signals.poll_if_due()
 
     def block(self, node: Node, argument: Any) -> None:
         code = self.code
@@ -110,7 +118,9 @@ class _Emitter(Unroller):
             with self._loop(argument, lambda again: again) as again:
                 self.emit(node.body)
                 code.store(self.result(node.body[-1].args[0])[0], again)
+                self._end_turn(node.body)
         else:
+            self.signals.count(code.mul(code.sext(argument, I64), work_of(node.body, 1)))
             with self._loop(I32(0), lambda turn: code.icmp_signed("<", turn, argument)) as turn:
                 self.results[node.body[0]] = [code.load(turn)]
                 self.emit(node.body)
@@ -128,6 +138,7 @@ class _Emitter(Unroller):
                 lanes = code.load(going)
                 self._together(lanes, node)
                 code.store(code.and_(lanes, self.result(node.body[-1].args[0])[0]), going)
+                self._end_turn(node.body)
         elif node.op is Op.WHEN and not any(map(_parts_lanes, walk(node.body))):
             count = code.ctpop(self._as_bits(lanes))
             crowded = code.icmp_unsigned(">", count, count.type(self.lanes // 4))

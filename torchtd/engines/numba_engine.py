@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -19,6 +20,8 @@ import torch
 from torchtd import ops
 from torchtd.engines.kernel import Kernel, Launch
 from torchtd.engines.llvm_code import translate
+from torchtd.engines.llvm_compiler import compile_interruptibly, this_machine
+from torchtd.engines.llvm_signals import ABANDONED, MOST_STEPS, PYTHON_API
 from torchtd.files import write_atomically
 from torchtd.ops import Program
 from torchtd.parallel import hold_across_forks, on_threads
@@ -33,6 +36,16 @@ hold_across_forks(_compiling)
 
 
 class NumbaKernel(Kernel):
+    _arguments: Any = None  # until it is bound
+
+    @property
+    def abandoned(self) -> bool:
+        return bool(self._arguments and self._arguments[ABANDONED])
+
+    def pause(self) -> None:
+        if self._arguments:
+            self._arguments[MOST_STEPS] = 0
+
     def _bind(self) -> Launch:
         """Find the machine code, and lay out its arguments as `translate` describes."""
         program, n_envs = self.program, self.n_envs
@@ -44,23 +57,26 @@ class NumbaKernel(Kernel):
             if key not in _compiled:
                 _compiled[key] = _load(key, program, lanes, offset_bits)
         run, tensors, address = _compiled[key][1], program.tensors(), torch.Tensor.data_ptr
-        numbers = 0, 0, 0, 0, *map(address, tensors), *sizes, n_envs
-        arguments = (ctypes.c_int64 * len(numbers))(*numbers)
+        numbers = 0, 0, 0, 0, 0, *map(address, tensors), *sizes, n_envs
+        self._arguments = arguments = (ctypes.c_int64 * len(numbers))(*numbers)
         fill = functools.partial(
-            struct.Struct(f"{4 + len(program.ports)}q").pack_into, arguments, 0
+            struct.Struct(f"{5 + len(program.ports)}q").pack_into, arguments, 0
         )
         n_blocks = math.ceil(n_envs / lanes)
         order = _order(n_blocks)
         shared_from = 2 * _STEPS_WORTH_A_THREAD / n_envs if n_blocks > 1 else math.inf
 
+        def abandon() -> None:
+            arguments[ABANDONED] = 1
+
         def launch(steps: int = 1, /, *ports: torch.Tensor, _kept_alive: list = tensors) -> None:
             if steps < shared_from:
-                fill(0, steps, n_blocks, 1, *map(address, ports))
+                fill(0, steps, 0, n_blocks, 1, *map(address, ports))
                 run(arguments)
             else:
-                fill(0, steps, *order, *map(address, ports))
+                fill(0, steps, 0, *order, *map(address, ports))
                 threads = min(n_blocks, n_envs * steps // _STEPS_WORTH_A_THREAD)
-                on_threads(lambda *_: run(arguments), threads)
+                on_threads(lambda *_: run(arguments), threads, abandon)
 
         return launch
 
@@ -101,42 +117,24 @@ def _load(
         if saved[:32] == hashlib.sha256(saved[32:]).digest():
             machine_code = saved[32:]
     if not machine_code:
-        machine_code = compile_program(program, lanes, offset_bits, _this_machine())
+        machine_code = compile_interruptibly(
+            source_for(program, lanes, offset_bits, this_machine())
+        )
         with contextlib.suppress(OSError):  # without a cache, the next process compiles again
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, hashlib.sha256(machine_code).digest() + machine_code)
-    owner = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _this_machine())
+    for symbol in PYTHON_API:
+        llvm.add_symbol(symbol, ctypes.cast(ctypes.pythonapi[symbol], ctypes.c_void_p).value)
+    owner = llvm.create_mcjit_compiler(llvm.parse_assembly(""), this_machine())
     owner.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     owner.finalize_object()
-    return owner, ctypes.CFUNCTYPE(None)(owner.get_function_address("run"))
+    return owner, ctypes.PYFUNCTYPE(None)(owner.get_function_address("run"))
 
 
-def compile_program(
-    program: Program, lanes: int, offset_bits: int, machine: llvm.TargetMachine
-) -> bytes:
-    source = translate(program, lanes, offset_bits)
-    source.triple, source.data_layout = machine.triple, str(machine.target_data)
-    module = llvm.parse_assembly(str(source))
-    module.verify()
-    options = llvm.PipelineTuningOptions(speed_level=2)
-    options.loop_vectorization = options.loop_unrolling = False
-    options.slp_vectorization = True  # joins the entries of a row in scalar code
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return machine.emit_object(module)
-
-
-def _this_machine() -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    features = llvm.get_host_cpu_features()
-    # With AVX-512's short vectors, LLVM 22 can read a mask from the wrong register.
-    # https://github.com/llvm/llvm-project/issues/191304
-    if "avx512vl" in features:
-        features["avx512vl"] = False
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        llvm.get_host_cpu_name(), features.flatten(), opt=2, jit=True
-    )
+def source_for(program: Program, lanes: int, offset_bits: int, machine: llvm.TargetMachine) -> str:
+    module = translate(program, lanes, offset_bits)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return str(module)
 
 
 @functools.cache

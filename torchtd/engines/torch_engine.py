@@ -44,8 +44,13 @@ class TorchKernel(Kernel):
         def launch(steps: int = 1, /, *tensors: torch.Tensor) -> None:
             for (_, own), given in zip(ports, tensors, strict=True):
                 own.copy_(given.view_as(own))
+            self._paused = False
             for done in range(1, steps + 1):
+                self._abandoned = True  # which stands if the step raises
                 active = step()
+                self._abandoned = False
+                if self._paused:
+                    break
                 if active is not None and done % _STEPS_BETWEEN_CHECKS == 0 and not active.any():
                     break
             for (port, own), given in zip(ports, tensors, strict=True):

@@ -14,6 +14,7 @@ from torchtd.engines.kernel import Kernel, Launch
 from torchtd.engines.triton_code import WARP, translate
 from torchtd.ops import Program
 from torchtd.ops.tape import Op
+from torchtd.parallel import interruptibly
 
 # Fusing a multiply with an add would round differently from the other engines.
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
@@ -24,17 +25,28 @@ class TritonKernel(Kernel):
     def function(self) -> Any:
         return _jit(translate(self.program))
 
+    @property
+    def running(self) -> bool:
+        return self._abandoned and self.device.type == "cuda"
+
     def _bind(self) -> Launch:
         program, n_envs = self.program, self.n_envs
         per_warp = _learners_per_warp(program, n_envs, self.device)
         run = self.function[(math.ceil(n_envs / per_warp),)]
         fixed = program.tensors()[len(program.ports) :]
         sizes = [table.rows * table.width for table in program.tables]
-        device = self.device if self.device.type == "cuda" else -1
+        on_gpu = self.device.type == "cuda"
+        device = self.device if on_gpu else -1
 
         def launch(steps: int = 1, /, *ports: torch.Tensor) -> None:
+            # These marks stand if the interpreter, or the wait for the GPU, is interrupted.
+            self._abandoned = not on_gpu
             with torch.cuda.device(device):
                 run(n_envs, per_warp, steps, *ports, *fixed, *sizes, **OPTIONS)
+            if on_gpu and program.active:  # the host would next wait in a read, deaf to Ctrl-C
+                self._abandoned = True
+                interruptibly(functools.partial(torch.cuda.synchronize, device))
+            self._abandoned = False
 
         return launch
 

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import torch
 
+from torchtd.parallel import interruptibly as interruptibly
 from torchtd.parallel import on_threads
 
 CALL_NANOSECONDS = 2e7  # of work between two chances for Ctrl-C
@@ -51,11 +51,3 @@ def in_chunks(
             work(wave, wave + count)
         if progress:
             progress((wave + count) / n)
-
-
-def interruptibly(call: Callable[[], Any], cost: float) -> Any:
-    """Make a compiled call of `cost` nanoseconds: if long, on a thread that Ctrl-C can leave."""
-    if cost < 10 * CALL_NANOSECONDS:
-        return call()
-    with ThreadPool(1) as pool:
-        return pool.apply(call)

@@ -74,13 +74,13 @@ class Checkpoints:
         self.current = None
 
     def save(self) -> None:
-        """Write what has finished since the last time, and the current wave as it stands."""
+        """Write what has finished since the last time, and the current wave if it is whole."""
         if not self.folder:
             return
         if fresh := sorted(self.done.keys() - self._written):
             self.folder.write_tensors(_DONE.replace("*", uuid.uuid4().hex), *self.pack(fresh))
             self._written.update(fresh)
-        if self.current:
+        if self.current and self.current[1].whole:
             wave, trainer = self.current
             self.folder.write_tensors(self._name, trainer.state(), wave)
         sync_names(self.folder.path)

@@ -24,6 +24,9 @@ class FusedLoop:
         self.episodes = Episodes(plan.env, memory, population.learners, start=start)
         self.limits = memory.given(torch.int32, stop=0)
         self._next_in_turn = 0
+        self.interruptible = (
+            False  # whether an exception raised just now could only harm the kernel
+        )
         self.kernel = build_kernel(self._step, memory, plan.engine)
 
     def _step(self) -> Value:
@@ -59,8 +62,14 @@ class FusedLoop:
                 self._next_in_turn, steps = turn[-1] + 1, work // len(turn)
                 stops.zero_()[torch.from_numpy(turn)] = stop
         population.make_room()
+        self.interruptible = True
         self.kernel(steps)
+        self.interruptible = False
         self.episodes.dynamics.check()
+
+    def pause(self) -> None:
+        """Make `advance` return early, between two steps."""
+        self.kernel.pause()
 
     def close(self) -> None:
         pass

@@ -14,6 +14,7 @@ from torchtd.envs.alarm import Alarm
 from torchtd.envs.batches import Batch, Port, Unfit
 from torchtd.envs.gym.masks import KEY
 from torchtd.envs.spaces import Codec
+from torchtd.errors import UsageError
 from torchtd.ops import Value, when, where
 from torchtd.training.population import Population
 
@@ -97,12 +98,21 @@ class ActLearnKernels:
 
     def learn(self) -> None:
         if self._room < 1:
+            if self._kernels["learn"].abandoned:
+                raise UsageError(
+                    "An update was interrupted midway, so this Learner cannot go on. Make another, "
+                    "with init=learner.q to start from its values."
+                )
             self._room = self.population.make_room()
             self.rebind()
         elif self._q.flat.data_ptr() != self._address:
             self.rebind()
         self._room -= 1
-        self._launches["learn"]()
+        try:
+            self._launches["learn"]()
+        except BaseException:
+            self._room = 0  # so that the next call checks what the interrupt left
+            raise
         if self.population.context.faults.messages:
             self.alarm.rang()
 

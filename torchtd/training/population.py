@@ -49,7 +49,7 @@ class Population:
             self.legal_seen = self.context.table("legal_seen", shape[1], torch.int32)
         self.context.legal = self.legal
         self.agent = Agent(plan.algorithm, self.context, plan.policies)
-        self._readers: dict[str, _Reader] = {}
+        self.readers: dict[str, _Reader] = {}
 
         # Without a model, the states that only termination enters are found by watching.
         self.entered: Table | None = None
@@ -132,9 +132,12 @@ class Population:
         return found
 
     def _read(self, method: str) -> torch.Tensor:
-        if method not in self._readers:
-            self._readers[method] = _Reader(self, method)
-        return self._readers[method].read(self.tables.shape[1])
+        return self.reader(method).read(self.tables.shape[1])
+
+    def reader(self, method: str) -> "_Reader":
+        if method not in self.readers:
+            self.readers[method] = _Reader(self, method)
+        return self.readers[method]
 
     def grow(self, n_rows: int) -> None:
         """Have rows for `n_rows` states. New ones start as the last is, which no step has used."""

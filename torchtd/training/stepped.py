@@ -30,6 +30,8 @@ class SteppedLoop:
         self._stops = np.array([*stops, -1])
         self._passing: dict[int, dict[str, torch.Tensor]] = {}
         self._envs: Any = None
+        self._paused = False
+        self.interruptible = False  # true in the env and the kernel, and false while tables move
 
         self._rows = memory.given(torch.int32, acted_in=0, action=-1, next_state=0, state=0)
         self._flags = memory.given(torch.bool, real=True, terminated=0, truncated=0, calls=0)
@@ -73,6 +75,7 @@ class SteppedLoop:
             notice("This env's state could not be saved, so each learner starts a new episode.")
         seeds = ((population.keys >> 1) ^ steps).tolist()
         self._generators = GlobalGenerators(seeds)
+        self.interruptible = True
         with self._generators:
             env = replace(population.plan.env, observations=self.observations)
             self._envs = envs = env.open(len(seeds))
@@ -83,13 +86,13 @@ class SteppedLoop:
                 )
                 envs.write_to(self._shared)
             state, legal = envs.reset(seeds)
+        self.interruptible = False
         _fill(self._rows["state"], state)
         _fill(self._port[-1], legal)
         population.abandon_episodes()
         self.metrics.my["episode_return"].zero_()
         self._aim()
-        self._fit_tables()
-        self.kernel()
+        self._fit_tables()()
 
     def advance(self, stop: int, steps: int) -> None:
         """Take up to `steps` steps, or fewer if that brings every learner to `stop`."""
@@ -97,14 +100,22 @@ class SteppedLoop:
             if self._envs is None:
                 self._start()
             self._advance(stop, steps)
-        finally:
+        except BaseException:
             self._grow()  # the env may have raised just after showing something new
+            if self.interruptible and not self.kernel.abandoned and self._read()[1].any():
+                self._copy_tables()  # an interrupt came just as a learner reached its stop
+            raise
+
+    def pause(self) -> None:
+        """Make `advance` return early, between two steps."""
+        self._paused = True
 
     def _advance(self, stop: int, steps: int) -> None:
         step_envs, shared, observations = self._envs.step, self._shared, self.observations
         on_host = self.population.plan.device.type == "cpu"
         actions, calls = self._read()
         launch, n_rows, quiet = self._fit_tables(), observations.size, bytes(len(calls))
+        self._paused = False
         with self._generators:
             for _ in range(steps):
                 if (step := step_envs(actions)) is not shared:
@@ -115,10 +126,14 @@ class SteppedLoop:
                 if not on_host:
                     actions, calls = self._read()
                 if calls.tobytes() != quiet:
+                    self.interruptible = False
                     self._copy_tables()
                     launch = self._fit_tables()
                     if self.population.positions().min() >= stop:
                         break
+                if self._paused:
+                    break
+        self.interruptible = False
 
     def _read(self) -> tuple[np.ndarray, np.ndarray]:
         """The actions, and who needs the host. On the CPU these are views, which stay true."""
@@ -131,8 +146,10 @@ class SteppedLoop:
 
     def _fit_tables(self) -> Any:
         """Make room for the next step, and give the kernel's launch for the tables as they are."""
+        self.interruptible = False
         self._grow()
         self.population.make_room()
+        self.interruptible = True
         return self.kernel.bound()
 
     def _grow(self) -> None:

@@ -1,10 +1,11 @@
 """What surrounds the loop: signals, the progress bar, when to checkpoint, and the rescue."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, Protocol, Self
 
@@ -16,6 +17,7 @@ from torchtd.training.checkpoints import Checkpoints
 from torchtd.training.trainer import Trainer
 
 _PATIENCE_SECONDS = 3  # before which a repeated signal is taken for impatience, and ignored
+_GRACE_SECONDS = 0.5  # in which a step may finish after a signal
 _QUICK_SECONDS = 0.2
 
 
@@ -58,6 +60,9 @@ class Supervisor:
         self._next_checkpoint = time.monotonic() + self._checkpoint_seconds
         self._handlers: dict[int, Any] = {}
         self._signal, self._signalled_at, self._deferring = 0, 0.0, False
+        self._training: Trainer | None = None  # while it is in a launch
+        self._watchdog: threading.Thread | None = None
+        self._watch_over, self._reminded = threading.Event(), False
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         # With disable=None, tqdm draws only on a terminal.
         self._bar = (
@@ -75,6 +80,7 @@ class Supervisor:
         """After a signal any error counts as the interrupt, which libraries may have mangled."""
         self._deferring = True
         try:
+            self._end_watch()
             if self._bar is not None:
                 self._bar.close()
             if self._signal:
@@ -92,11 +98,16 @@ class Supervisor:
         place = folder.path if folder else "the error's .run"
         notice(f"Stopping, and keeping what was learned in {place}.")
         folder = None if self._checkpoints.cleared else folder
+        trainer = self._checkpoints.current and self._checkpoints.current[1]
+        if trainer and not trainer.whole:
+            resuming = " Resuming goes on from the last checkpoint, or else from the start."
+            notice("A step did not end in time, and was abandoned." + resuming * bool(folder))
         if folder:
             with _noting(Exception, "No checkpoint was taken"):
                 self._checkpoints.save()
         with _noting(Exception, "The results so far were not saved"):
-            vars(error)["run"] = self._job.so_far()
+            with self._briefly() if trainer and trainer.reading_may_hang else nullcontext():
+                vars(error)["run"] = self._job.so_far()
             if folder:
                 self._job.write_so_far(folder)
 
@@ -105,8 +116,63 @@ class Supervisor:
             self._signal, self._signalled_at = number, time.monotonic()
             if not self._deferring:
                 raise Interrupted(number)
+            if self._training:
+                self._training.envs.pause()
+                self._begin_watch()
+        elif self._reminded:
+            self._reminded = False
+            if not self._watch_over.is_set() and self._may_abandon():
+                self._watch_over.set()
+                raise Interrupted(self._signal)
         elif time.monotonic() > self._signalled_at + _PATIENCE_SECONDS:
             raise KeyboardInterrupt
+
+    def _may_abandon(self) -> bool:
+        return self._training is None or self._training.envs.interruptible
+
+    def _begin_watch(self) -> None:
+        """After the grace period a watchdog thread repeats the signal, which then raises."""
+        deadline, training = time.monotonic() + _GRACE_SECONDS, self._training
+
+        def watch() -> None:
+            while not self._watch_over.wait(_GRACE_SECONDS / 5):
+                if training:
+                    training.envs.pause()  # again, in case the launch had not begun
+                if time.monotonic() >= deadline and self._may_abandon():
+                    self._reminded = True
+                    _signal_main_thread(self._signal)
+
+        self._watch_over.clear()
+        self._watchdog = threading.Thread(target=watch, name="torchtd-watchdog", daemon=True)
+        self._watchdog.start()
+
+    def _end_watch(self) -> None:
+        self._watch_over.set()
+        if self._watchdog:
+            self._watchdog.join()
+        self._training = self._watchdog = None
+
+    @contextmanager
+    def _briefly(self) -> Iterator[None]:
+        """After a signal, this block has one grace period."""
+        if self._signal:
+            self._begin_watch()
+        try:
+            yield
+        except Interrupted:
+            raise TimeoutError("The algorithm's estimate or result did not end.") from None
+        finally:
+            self._end_watch()
+
+    def _launch(self, trainer: Trainer) -> None:
+        """A signal pauses this between two steps, or abandons a step that will not end."""
+        self._training = trainer
+        try:
+            if self._signal and not self._watchdog:  # it came just before this call
+                return
+            trainer.launch()
+        finally:
+            self._end_watch()
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
@@ -118,15 +184,16 @@ class Supervisor:
             raise Interrupted(self._signal)
 
     def drive(self, trainer: Trainer, after_launch: Callable[[], None] = lambda: None) -> None:
-        """The training loop. The trainer is whole, and can be saved, wherever this is stopped."""
+        """The training loop. Wherever this stops, the trainer is whole or knows that it is not."""
         counted = 0
+        trainer.compile()
         with closing(trainer.envs):
             while not trainer.finished:
                 if trainer.at_stop:
                     trainer.look_at_tables()
                     continue
                 with self.undisturbed():
-                    trainer.launch()
+                    self._launch(trainer)
                     after_launch()
                 if self._bar is not None:
                     spent = int(trainer.population.positions().sum(dtype=int))
@@ -144,6 +211,14 @@ class Supervisor:
         # However large the tables, saving takes at most a tenth of the time.
         wait = max(self._checkpoint_seconds, 10 * (time.monotonic() - began))
         self._next_checkpoint = time.monotonic() + wait
+
+
+def _signal_main_thread(number: int) -> None:
+    """Only a signal aimed at that thread wakes it from a sleep or a read."""
+    if sys.platform == "win32":
+        signal.raise_signal(number)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def scoring_is_slow(trainer: Trainer) -> bool:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from torchtd.checks import MOST
+from torchtd.errors import UsageError
+from torchtd.ops.tape import Op
 from torchtd.results.curves import CURVES, EVAL, Curve, marks, named
 from torchtd.results.record import Execution, RunRecord
 from torchtd.results.run import Run
@@ -19,9 +21,10 @@ from torchtd.training.plan import RunPlan
 from torchtd.training.population import Population
 from torchtd.training.stepped import SteppedLoop, with_rows
 
-_LAUNCH_SECONDS = 0.2  # how long Ctrl-C and the progress bar may have to wait
+_LAUNCH_SECONDS = 0.2  # how long the progress bar and a checkpoint may have to wait
 # Before any has been timed, a launch is this many steps in all, shared as if by 20 learners or
-# more, since a lone learner's steps are the slowest.
+# more, since a lone learner's steps are the slowest. A step with a loop in it may cost anything,
+# so there the first launch is one step.
 _FIRST_LAUNCH_STEPS, _FEWEST_SHARES = 2_000_000, 20
 
 
@@ -45,13 +48,26 @@ class Trainer:
         }
         self.snapshots: dict[int, torch.Tensor] = {}
         self.stops_done, self.seconds, self.evaluation_seconds = 0, 0.0, math.inf
-        fused = plan.env.in_kernel and plan.engine != "torch"
-        shares = max(memory.n_envs, _FEWEST_SHARES)
-        self._launch_steps = max(1, _FIRST_LAUNCH_STEPS // shares) if fused else 1
         self._stepped = (
             None if plan.env.in_kernel else SteppedLoop(population, self.metrics, self.stops)
         )
         self.envs = self._stepped or FusedLoop(population, self.metrics)
+        fused = plan.env.in_kernel and plan.engine != "torch"
+        cheap = fused and not self.envs.kernel.program.uses(Op.WHILE)
+        shares = max(memory.n_envs, _FEWEST_SHARES)
+        self._launch_steps = max(1, _FIRST_LAUNCH_STEPS // shares) if cheap else 1
+        self._cut_short = False
+
+    @property
+    def whole(self) -> bool:
+        """False once an interrupt has left the state half updated, and so unfit to resume from."""
+        return not (self._cut_short or self.envs.kernel.abandoned)
+
+    @property
+    def reading_may_hang(self) -> bool:
+        """Whether `run` would call code of the algorithm's that may be what had to be abandoned."""
+        readers = self.population.readers.values()
+        return any(reader.kernel.abandoned or not self.whole for reader in readers)
 
     @property
     def finished(self) -> bool:
@@ -73,13 +89,27 @@ class Trainer:
         """Whether every learner has come to the next point at which the tables are looked at."""
         return bool(self.population.positions().min() >= self.stops[self.stops_done])
 
+    def compile(self) -> None:
+        """Before any launch, since a signal must not wait for this as it does for a step."""
+        began = time.perf_counter()
+        for method in filter(self.plan.algorithm.overrides, ("estimate", "result")):
+            self.population.reader(method).kernel.bound()
+        self.envs.kernel.bound()
+        self.seconds += time.perf_counter() - began
+
     def launch(self) -> None:
         """Train for about a fifth of a second, or up to the next stop."""
         stop, usual = self.stops[self.stops_done], self._launch_steps
         # Where few learners are left, each can go further in the same time.
         crowding = (self.population.positions() < stop).mean()
         before, began = self._steps().copy(), time.perf_counter()
-        self.envs.advance(stop, min(int(usual / max(crowding, 1 / 8)), MOST))
+        try:
+            self.envs.advance(stop, min(int(usual / max(crowding, 1 / 8)), MOST))
+        except KeyboardInterrupt:
+            self._cut_short = not self.envs.interruptible
+            raise
+        finally:
+            self.envs.interruptible = False
         taken = (self._steps() - before).mean()
         seconds = time.perf_counter() - began
         self.seconds += seconds
@@ -127,6 +157,8 @@ class Trainer:
 
     def run(self) -> Run:
         """What has been learned so far, not yet scored. It shares the trainer's tensors."""
+        if self.envs.kernel.running:
+            raise UsageError("The GPU is still in a step, which cannot be stopped.")
         population, metrics = self.population, self.metrics
         results = metrics.totals() | metrics.curves_so_far() | self._evaluated()
         results |= {"q": population.estimates()} | population.exports()
@@ -139,6 +171,7 @@ class Trainer:
         return Run(self._record(), execution, results, self.scorer)
 
     def state(self) -> dict[str, torch.Tensor]:
+        self.population.context.check()  # what follows a bad index must not replace a checkpoint
         return {
             **self.metrics.to_save(self.memory.state()),
             **self._evaluated(),
