@@ -71,7 +71,7 @@ def assert_same_learning(run, other, rows=slice(None), but=()):
     )
     assert ours.keys() == theirs.keys()
     for name, result in ours.items():
-        if name in run.record.scores("table", "task") or name.startswith("curves/eval/"):
+        if name in run.record.scores("table", "chances", "task") or name.startswith("curves/eval/"):
             torch.testing.assert_close(result, theirs[name][rows], equal_nan=True, msg=name)
         else:
             assert same_bits(result, theirs[name][rows]), name

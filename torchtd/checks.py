@@ -1,5 +1,6 @@
 """Reading the numbers that users give, with errors that name them."""
 
+import reprlib
 from numbers import Real
 from typing import Any
 
@@ -22,7 +23,7 @@ def array(name: str, value: Any) -> np.ndarray:
     try:
         return np.array(to_numpy(value), np.float64)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"{name} must be made of numbers, not {value!r}.") from error
+        raise UsageError(f"{name} must be made of numbers, not {reprlib.repr(value)}.") from error
 
 
 def whole(name: str, value: Any, least: int, most: int = MOST) -> int:

@@ -1,4 +1,4 @@
-"""A trained policy acting, in the terminal or as a GIF from the env's own renderer."""
+"""A policy acting, in the terminal or as a GIF from the env's own renderer."""
 
 import copy
 import io
@@ -16,12 +16,15 @@ import numpy as np
 from PIL import Image
 
 from torchtd import checks
+from torchtd.envs.finite.mdp import MDP
+from torchtd.envs.given import Policy, read_policy, with_rows_for
 from torchtd.envs.gym.makers import LIMIT, keywords_of
-from torchtd.envs.gym.rollouts import rollout
+from torchtd.envs.gym.rollouts import Choose, rollout
 from torchtd.envs.policies import sample
 from torchtd.envs.resolve import ResolvedEnv, env_of, resolve
+from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError, notice
-from torchtd.files import PathLike, replacing
+from torchtd.files import PathLike, creating, unused_path
 from torchtd.results.run import Run
 
 MOST_FRAMES = 2000  # Pillow holds all of a GIF's frames in memory
@@ -43,7 +46,7 @@ Scene = tuple[Moment, Any]  # with what the env rendered then
 
 
 def play(
-    run: Run,
+    run: Any,
     *,
     gif: PathLike | None = None,
     episodes: int = 1,
@@ -52,11 +55,11 @@ def play(
     max_steps: int = 500,
     env: Any = None,
 ) -> list[Moment]:
-    """Show a greedy policy acting in the real env. A prediction run shows the one it evaluated.
+    """Show a policy acting in the real env: a run's greedy one, or the one that it evaluated.
 
     Args:
-        run: What `train` or `load` returned.
-        gif: The file for a GIF from the env's own renderer. Without it, the steps are printed.
+        run: What `train` or `load` returned. With `env`, any policy that `solve` takes.
+        gif: A new file for a GIF from the env's own renderer. Without it, the steps are printed.
         episodes: How many to play.
         learner: Whose policy, by row. By default the best learner's.
         seed: For the env.
@@ -67,28 +70,50 @@ def play(
     Returns:
         Each episode's last moment.
     """
-    if not isinstance(run, Run):
-        raise UsageError("play takes one run, such as torchtd.load gives for a run's folder.")
     episodes = checks.whole("episodes", episodes, 1)
     max_steps = checks.whole("max_steps", max_steps, 1)
     seed = checks.whole("seed", seed, 0, 2**64 - 1)
-    if learner is not None:
-        learner = checks.whole("learner", learner, 0, run.n_envs - 1)
-    if gif is not None and Path(gif).suffix.lower() != ".gif":
+    if gif is not None and unused_path(gif).suffix.lower() != ".gif":
         raise UsageError(f"The GIF's name must end in .gif, and {gif} does not.")
-    if learner is None:
-        learner = run.best_learner if run.record.policy is None else 0
-
-    real = _real_env(run, env, learner)
-    assert real.make_env
+    if isinstance(run, Run):
+        if learner is None:
+            learner = run.best_learner if run.record.policy is None else 0
+        learner = checks.whole("learner", learner, 0, run.n_envs - 1)
+        real, mdp, evaluated = _real_env(run, env, learner), run.mdp, run.record.policy
+        policy = None if evaluated is None else Policy(evaluated[None])
+    elif env is None:
+        raise UsageError("play takes one run, or else a policy and an env.")
+    else:
+        real = resolve(env)
+        real = replace(real, observations=with_rows_for(real.observations, run, real.actions, True))
+        policy, mdp = read_policy(run, (real.observations, real.actions), real.mdp), None
+        max_steps = min(max_steps, policy.horizon or max_steps)
+    if real.make_env is None:
+        raise UsageError("Playing takes one env. Give a function that makes it, not a VectorEnv.")
     with real.make_env() as probe:
         modes = probe.metadata.get("render_modes") or probe.metadata.get("render.modes", [])
     if gif is not None and "rgb_array" not in modes:
-        raise UsageError(f"{run.settings.env} draws no pictures. Leave out gif to see it as text.")
+        raise UsageError(f"{real.name} draws no pictures. Leave out gif to see it as text.")
     mode = "rgb_array" if gif is not None else "ansi" if "ansi" in modes else None
-    stage = _Stage(real.make_env(mode), run, episodes, max_steps)
-    with closing(_act(run, learner, real, stage, seed)) as scenes:
+    certain = policy is None and _is_deterministic(mdp)
+    stage = _Stage(real.make_env(mode), real.observations, certain, episodes, max_steps)
+    generator = np.random.default_rng([seed, 1])  # not the env's stream
+
+    def choose(state: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        if policy:
+            return sample(policy.at(stage.now.steps, state), legal, generator.random(1))
+        action = run.policy(stage.now.observation, learner, None if legal is None else legal[0])
+        return real.actions.encode_each([action])
+
+    with closing(_act(choose, real, stage, seed)) as scenes:
         return _print(stage, scenes) if gif is None else _film(stage, scenes, Path(gif))
+
+
+def _is_deterministic(mdp: MDP | None) -> bool:
+    """Whether nothing is hidden or left to chance, so that a second visit proves a loop."""
+    if mdp is None or mdp.row is not None or mdp.timelines:
+        return False
+    return len(mdp.probability) == mdp.legal.sum()
 
 
 def _real_env(run: Run, env: Any, learner: int) -> ResolvedEnv:
@@ -109,8 +134,6 @@ def _real_env(run: Run, env: Any, learner: int) -> ResolvedEnv:
     if isinstance(env, gymnasium.Env):  # it has been given the others
         kwargs = {key: kwargs[key] for key in kwargs.keys() & {LIMIT}}
     real = env_of(settings.replace(env=env, env_kwargs=kwargs, model="never"))
-    if real.make_env is None:
-        raise UsageError("Playing takes one env. Give a function that makes it, not a VectorEnv.")
     for ours, theirs in (record.observations, real.observations), (record.actions, real.actions):
         if not ours.same_space(theirs):
             raise UsageError(
@@ -123,15 +146,15 @@ def _real_env(run: Run, env: Any, learner: int) -> ResolvedEnv:
 class _Stage(gymnasium.Wrapper):
     """Notes each moment with its picture, and ends an episode that has shown enough."""
 
-    def __init__(self, env: gymnasium.Env, run: Run, episodes: int, max_steps: int) -> None:
+    def __init__(
+        self, env: gymnasium.Env, observations: Codec, certain: bool, episodes: int, max_steps: int
+    ) -> None:
+        """If the env and the policy are `certain`, an episode ends when it repeats a state."""
         super().__init__(env)
         self.episodes, self.scenes = episodes, deque[Scene]()
         self.now = Moment(0, 0, None, None, 0.0, None)
-        self._max_steps, self._row = max_steps, run.record.observations.encode_one
-        # Where nothing is hidden or left to chance, a second visit to a state proves a loop.
-        mdp, self._visited = run.record.mdp, set[int]()
-        plain = mdp and mdp.row is None and mdp.timelines is None and run.record.policy is None
-        self._certain = plain and mdp and len(mdp.probability) == mdp.legal.sum()
+        self._max_steps, self._row = max_steps, observations.encode_one
+        self._certain, self._visited = certain, set[int]()
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**kwargs)
@@ -166,17 +189,8 @@ class _Stage(gymnasium.Wrapper):
 
 
 def _act(
-    run: Run, learner: int, real: ResolvedEnv, stage: _Stage, seed: int
+    choose: Choose, real: ResolvedEnv, stage: _Stage, seed: int
 ) -> Generator[Scene, None, None]:
-    chances = run.record.policy
-    generator = np.random.default_rng([seed, 1])  # not the env's stream
-
-    def choose(state: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
-        if chances is not None:
-            return sample(chances[state.clip(max=len(chances) - 1)], legal, generator.random(1))
-        action = run.policy(stage.now.observation, learner, None if legal is None else legal[0])
-        return real.actions.encode_each([action])
-
     staged = replace(real, make_env=lambda: stage)
     with closing(rollout(staged, choose, [seed], np.array([stage.episodes]))) as moves:
         for _ in moves:
@@ -218,15 +232,9 @@ def _film(env: gymnasium.Env, scenes: Iterator[Scene], path: Path) -> list[Momen
         milliseconds.append(1000 * _seconds(env, now))
         if now.ending:
             ends.append(now)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            first, *rest = frames
-            first.save(
-                partial, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0
-            )
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
+    first, *rest = frames
+    with creating(path) as partial:
+        first.save(partial, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
     return ends
 
 

@@ -10,7 +10,8 @@ from gymnasium.wrappers.vector import DictInfoToList
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.gym.bridge import Bridge
 from torchtd.envs.gym.copies import Copies
-from torchtd.envs.gym.rollouts import play_greedy
+from torchtd.envs.gym.rollouts import play_tables
+from torchtd.envs.policies import Quota
 from torchtd.envs.resolve import resolve
 from torchtd.errors import UsageError
 
@@ -30,7 +31,8 @@ def lake():
 
 
 def played(env, table, episodes, steps=0, cap=1000):
-    return play_greedy(env, table, np.array(SEEDS[: len(table)], np.uint64), episodes, steps, cap)
+    keys = ~np.array(SEEDS[: len(table)], np.uint64)
+    return play_tables(env, table, keys, Quota(np.full(len(table), episodes), steps, cap))
 
 
 def pick(state, legal):

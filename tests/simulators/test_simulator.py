@@ -14,7 +14,8 @@ from gymnasium.utils.env_checker import check_env
 
 import torchtd
 from torchtd.engines import build_kernel
-from torchtd.envs.gym.rollouts import play_greedy
+from torchtd.envs.gym.rollouts import play_tables
+from torchtd.envs.policies import Quota
 from torchtd.envs.resolve import resolve
 from torchtd.envs.simulated.coding import row_of
 from torchtd.envs.simulated.rollouts import SimulatedRollouts
@@ -188,10 +189,10 @@ def test_rollouts_in_the_kernel_play_as_those_on_the_host(limit):
 
     values = np.random.default_rng(0).choice([np.nan, -np.inf, 0, 1], (8, 4, 3))
     env, tables, keys = resolve(Ring), torch.tensor(values), np.arange(8, dtype=np.uint64)
-    rollouts = SimulatedRollouts(env, tables, keys, np.arange(8))
-    for amounts in (3, 0, 5), (1, 9, np.arange(2, 10)):
-        played = rollouts(tables, *amounts)
-        np.testing.assert_array_equal(played, play_greedy(env, tables, keys, *amounts))
+    rollouts = SimulatedRollouts(env, tables, np.arange(8), drawn=False)
+    for quota in Quota(np.arange(8) % 4, 0, np.full(8, 5)), Quota(np.ones(8), 9, np.arange(2, 10)):
+        played = rollouts(tables, keys, quota)
+        np.testing.assert_array_equal(played, play_tables(env, tables, keys, quota))
     assert 0 < (played.terminated > 0).sum() < 8
 
 

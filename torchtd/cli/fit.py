@@ -1,11 +1,9 @@
 """Value the logged behaviour, recommend a policy or evaluate one, from a log of steps."""
 
 import argparse
-import json
-from pathlib import Path
 from typing import Any
 
-from torchtd.errors import UsageError
+from torchtd.cli import flags
 from torchtd.files import new_folder
 
 EXAMPLES = """\
@@ -80,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
     for role in given.keys() & {"episode", "terminated", "truncated"}:
         given[role] = _names_or_marks(given[role])
     if given.get("policy", "uniform") != "uniform":
-        given["policy"] = _read_policy(Path(given["policy"]).expanduser())
+        given["policy"] = flags.read_table(given["policy"])
     print(fit(**given))
     print(f"Saved in {given['out']}")
 
@@ -93,20 +91,3 @@ def _names_or_marks(words: list[str]) -> list[str] | dict[str, list[str]]:
     for column, _, value in (word.partition("=") for word in words):
         marks.setdefault(column, []).append(value)
     return marks
-
-
-def _read_policy(path: Path) -> Any:
-    import pandas as pd
-
-    import torchtd
-
-    if path.is_dir():
-        return torchtd.load(path)
-    try:
-        if path.suffix.lower() == ".json":
-            return json.loads(path.read_bytes())
-        return pd.read_csv(
-            path, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig"
-        )
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read a policy from {path}: {error}") from error

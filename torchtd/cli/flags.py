@@ -114,26 +114,18 @@ def keywords(args: argparse.Namespace) -> dict[str, Any]:
             given[name] = listed[0]
         is_table = name in SETTINGS and SETTINGS[name].form == "table"
         if is_table and isinstance(given[name], str) and given[name] != "uniform":
-            given[name] = _read_table(name, Path(given[name]).expanduser())
+            given[name] = read_table(given[name])
     return given
 
 
-def _read_table(name: str, path: Path) -> Any:
-    import numpy as np
-
+def read_table(name: str) -> Any:
+    """The run or the fit in a folder, or the table in a file."""
     import torchtd
 
-    if path.is_dir():
-        run = torchtd.load(path)
-        if isinstance(run, torchtd.Study):
-            raise UsageError(f"{path} holds a sweep. Name one of the runs inside it.")
-        return run.q[run.best_learner] if name == "init" and isinstance(run, torchtd.Run) else run
-    try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path, allow_pickle=False)
-        return np.array(json.loads(path.read_bytes()))
-    except (OSError, ValueError, EOFError) as error:
-        raise UsageError(
-            f"Cannot read {name} from {path}: {error}. Give a run's folder, or a table in a JSON "
-            "or .npy file. An observation with several parts is written like [13,2,1]."
-        ) from error
+    if not (path := Path(name).expanduser()).is_dir():
+        from torchtd.envs.labelled_tables import read_file
+
+        return read_file(path)
+    if isinstance(saved := torchtd.load(path), torchtd.Study):
+        raise UsageError(f"{path} holds a sweep. Name one of the runs inside it.")
+    return saved

@@ -4,6 +4,7 @@ import argparse
 import os
 
 import torchtd
+from torchtd.cli import flags
 
 EXAMPLES = """\
 torchtd play runs/taxi
@@ -20,8 +21,10 @@ _ENDINGS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("folder", metavar="FOLDER", help="a run, or one of those inside a sweep")
-    parser.add_argument("--gif", metavar="FILE", help="write a GIF from the env's own renderer")
+    parser.add_argument(
+        "folder", metavar="FOLDER", help="a run; with --env, also a fit or a policy's file"
+    )
+    parser.add_argument("--gif", metavar="FILE", help="write a new GIF from the env's own renderer")
     parser.add_argument("--episodes", type=int, metavar="N", help="how many (default: 1)")
     parser.add_argument("--learner", type=int, metavar="I", help="whose (default: the best one's)")
     parser.add_argument("--seed", type=int, metavar="S", help="for the env (default: 0)")
@@ -33,8 +36,9 @@ def run(args: argparse.Namespace) -> None:
     from torchtd.play import play
 
     given = dict(vars(args))
-    trained = torchtd.load(given.pop("folder"))
-    if not isinstance(trained, torchtd.Run):
+    source = given.pop("folder")
+    trained = flags.read_table(source) if os.path.isfile(source) else torchtd.load(source)
+    if isinstance(trained, torchtd.Study):
         raise torchtd.UsageError(
             f"{trained.folder} holds a sweep. Name a run inside it, like {trained.runs[0].folder}."
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torchtd
 from torchtd.cli import flags
-from torchtd.errors import UsageError
+from torchtd.files import unused_path
 
 EXAMPLES = """\
 torchtd solve --env FrozenLake-v1
@@ -24,18 +24,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--gamma", metavar="X", help="the discount (default: 0.99)")
     add("--horizon", metavar="N", help="count only this many steps")
     add("--policy", metavar="X", help="evaluate this instead: uniform, a run, or a table's file")
-    group.add_argument("--export", type=Path, metavar="FILE", help="write the policy as CSV")
+    group.add_argument("--export", type=Path, metavar="FILE", help="write the policy to a new CSV")
 
 
 def run(args: argparse.Namespace) -> None:
-    from torchtd import files
-
     given = flags.keywords(args)
-    export = given.pop("export")
+    if export := given.pop("export"):
+        unused_path(export)
     solution = torchtd.solve(**given, progress=True)
     print(solution)
     if export:
-        try:
-            solution.policy_table().map(files.spreadsheet_safe).to_csv(export, index=False)
-        except OSError as error:
-            raise UsageError(f"Cannot write the policy to {export}: {error}") from error
+        solution.export(export)

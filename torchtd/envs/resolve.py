@@ -15,10 +15,10 @@ from gymnasium.vector import VectorEnv
 from torchtd.envs import ways
 from torchtd.envs.finite import textbook
 from torchtd.envs.finite.mdp import MDP
+from torchtd.envs.given import with_rows_for
 from torchtd.envs.gym import makers, outside, trust
 from torchtd.envs.gym.makers import LIMIT, check_keywords, digest, maker
 from torchtd.envs.met import MOST_LAID_OUT
-from torchtd.envs.policies import met_by
 from torchtd.envs.resolved import ResolvedEnv
 from torchtd.envs.ways import Wishes
 from torchtd.errors import UsageError
@@ -68,8 +68,11 @@ def resolve(
 
 def env_of(settings: Settings, progress: bool = False) -> ResolvedEnv:
     # A table that the user gives has a row for every value, however many there are.
-    tables = [vars(settings).get(name) for name in ("init", "policy", "behavior")]
-    shapes = [[len(each)] if type(each) is list else getattr(each, "shape", ()) for each in tables]
+    tables = {name: vars(settings).get(name) for name in ("init", "policy", "behavior")}
+    shapes = [
+        [len(each)] if type(each) is list else getattr(each, "shape", ())
+        for each in tables.values()
+    ]
     found = resolve(
         settings.env,
         settings.env_kwargs,
@@ -81,10 +84,12 @@ def env_of(settings: Settings, progress: bool = False) -> ResolvedEnv:
         progress=progress,
         most_rows=max([MOST_LAID_OUT, *itertools.chain(*shapes)]),
     )
-    met = next(filter(None, map(met_by, tables)), None)
-    if met and found.observations.grows and met.same_space(found.observations):
-        return replace(found, observations=met.admitting().frozen())  # the policy needs its rows
-    return found
+    observations = found.observations
+    for name, table in tables.items():
+        observations = with_rows_for(observations, table, found.actions, name != "init")
+    return (
+        found if observations is found.observations else replace(found, observations=observations)
+    )
 
 
 def env_id_of(given: Settings, env: ResolvedEnv) -> str | None:

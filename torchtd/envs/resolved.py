@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from torchtd.envs.finite.mdp import MDP
@@ -40,6 +41,10 @@ class ResolvedEnv:
     signature: str = ""  # tells apart envs of one name, as far as they show what they are
     make_env: MakeEnv | None = field(default=None, repr=False)
     vector_env: VectorEnv | None = field(default=None, repr=False)
+    copies: list[gymnasium.Env] | None = field(default=None, repr=False)  # in place of new ones
+    # Its copies or VectorEnv have been trained in. Their reset then gets no seed, from which an env
+    # might draw another task.
+    trained_in: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that suit this env
 
     @property
@@ -67,10 +72,13 @@ class ResolvedEnv:
         return self.time_limit or max(MIN_CAP, CAP_PER_ROW * rows)
 
     def open(self, n_envs: int) -> Copies | Bridge:
-        """The user's VectorEnv, or `n_envs` new envs, to be stepped with rows and indices."""
+        """The user's VectorEnv, the `copies`, or `n_envs` new envs, behind one interface."""
         codecs, envs = (self.observations, self.actions), self.vector_env
         cap = None if self.time_limit else self.episode_cap
-        how: dict[str, Any] = {"masked": self.masked, "cap": cap, "seed_limit": self.seed_limit}
+        how: dict[str, Any] = {"masked": self.masked, "cap": cap}
+        how["seed_limit"] = None if self.trained_in else self.seed_limit
+        if self.copies:
+            return Copies(self.copies, *codecs, **how)
         if envs is None:
             assert self.make_env is not None
             if self.alone and n_envs > 1:

@@ -222,6 +222,9 @@ class Codec:
         return Codec.from_json(json.loads(to_numpy(saved).tobytes()))
 
 
+Codecs = tuple[Codec, Codec]  # of the observations, and of the actions
+
+
 def action_codec(space: Space) -> Codec:
     try:
         return Codec(space)

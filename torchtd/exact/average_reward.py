@@ -52,7 +52,7 @@ def optimal_gains(model: Model) -> GainOptimum:
 
 
 def total_rewards(model: Model, best: GainOptimum) -> tuple[np.ndarray, np.ndarray]:
-    """The optimal values [S] and actions [S] at γ = 1. Only a gain of 0 can leave a finite total."""
+    """The optimal values [S] and actions [S] at γ = 1. Only a gain of 0 leaves a finite total."""
     values, actions = endless_total(best.gain), best.actions.copy()
     even = model.closed(model.legal & (best.gain == 0)[:, None], model.actionless)
     with contextlib.suppress(NoValue):
@@ -187,7 +187,7 @@ def _patient_optimum(model: Model) -> tuple[np.ndarray, np.ndarray]:
 def _with_best_transients(
     model: Model, best: GainOptimum, settled: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:
-    """Actions [S] with the same gains, that earn the most on the way to the `settled` [S] states."""
+    """Actions [S] with the same gains, that earn most on the way to the `settled` [S] states."""
     passing, gain = np.flatnonzero(~settled & (best.actions != REST)), best.gain[:, None]
     if not len(passing):
         return best.actions

@@ -225,7 +225,8 @@ def _checked(mdp: "MDP", policies: Any) -> np.ndarray:
     if policies.ndim != 2 or policies.shape[1] != mdp.n_rows or policies.dtype.kind not in "iu":
         raise UsageError(
             f"Policies must be whole numbers of shape [n, {mdp.n_rows}], or chances of shape "
-            f"[n, {mdp.n_rows}, {mdp.n_actions}], not {policies.dtype} of shape {list(policies.shape)}."
+            f"[n, {mdp.n_rows}, {mdp.n_actions}], not {policies.dtype} "
+            f"of shape {list(policies.shape)}."
         )
     if policies.size and not 0 <= policies.min() <= policies.max() < mdp.n_actions:
         raise UsageError(f"Policies' actions must be from 0 to {mdp.n_actions - 1}.")

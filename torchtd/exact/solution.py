@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from torchtd.checks import whole
-from torchtd.envs.policies import policy_rows, policy_table
+from torchtd.envs.given import read_policy
+from torchtd.envs.policies import policy_rows
 from torchtd.errors import UsageError
 from torchtd.exact import optima
 from torchtd.exact.task import task_of
 from torchtd.exact.values import Values
+from torchtd.files import PathLike, export_csv
 from torchtd.ops.memory import free_memory
 
 if TYPE_CHECKING:
@@ -134,6 +136,14 @@ class Solution:
         chosen = self.policy if self.horizon is None else self.policies
         return policy_rows(self.observations, self.actions, chosen, rows)
 
+    def export(self, path: PathLike) -> None:
+        """Write `policy_table` as CSV, which `policy=` reads back.
+
+        Args:
+            path: A file that does not exist yet.
+        """
+        export_csv(self.policy_table(), path)
+
     def facts(self) -> dict[str, str]:
         """The main figures in words, by what each is of."""
         task, optimal = self._task, self._values.probabilities is None
@@ -162,7 +172,7 @@ class Solution:
             facts["optimal gain"] = _figure(self.optimal_gain, "the most for any policy")
         if self.upper_bound:
             facts["hidden state"] = (
-                "the optimal figures are for an agent that sees it, and an upper bound for any other"
+                "the optimal figures are an upper bound, for an agent that sees it"
             )
         return facts
 
@@ -207,8 +217,8 @@ def solve(
         env: Anything that `train` takes and whose model is known or can be extracted, or a fit.
         gamma: The discount, from 0 to 1. By default 0.99, or a fit's own.
         horizon: Count only this many steps, by backward induction.
-        policy: A policy to evaluate: "uniform", actions [rows], probabilities [rows, A], a run,
-            a fit or a solution.
+        policy: A policy to evaluate: "uniform", a function, a mapping, a table or its file, a run,
+            a fit or a solution. One that has a horizon brings it.
         env_kwargs: Keywords for making the env.
         start: Where episodes begin: an observation, or a probability for each row.
         model: "required" goes on extracting a large model after "auto" would give up.
@@ -233,14 +243,19 @@ def solve(
             f"{resolved.name} cannot be solved exactly: {str(resolved.reason).rstrip('.')}. "
             "Describe it as a torchtd.MDP, or estimate its values with train."
         )
-    if policy is not None:
-        legal, codecs = task_of(mdp).legal_rows, (mdp.observations, mdp.actions)
-        policy = policy_table(policy, mdp.n_rows, mdp.n_actions, legal, codecs)
-    return solve_mdp(mdp, float(gamma), policy, horizon)
+    if policy is None:
+        return solve_mdp(mdp, float(gamma), None, horizon)
+    task_of(mdp)  # which refuses a model that cannot be solved
+    own = read_policy(policy, (mdp.observations, mdp.actions), mdp)
+    if own.horizon is None:
+        return solve_mdp(mdp, float(gamma), own.by_step[0], horizon)
+    if (horizon := horizon or own.horizon) > own.horizon:
+        raise UsageError(f"The policy has actions for {own.horizon:,} steps, not {horizon:,}.")
+    return solve_mdp(mdp, float(gamma), own.by_step[:horizon], horizon)
 
 
 def solve_mdp(
     mdp: "MDP", gamma: float, probabilities: np.ndarray | None = None, horizon: int | None = None
 ) -> Solution:
-    """`solve` for checked arguments, where a policy is `probabilities` [rows, A]."""
+    """`solve` for checked arguments, where a policy is `probabilities`, [rows, A] or by step."""
     return Solution(Values.of(task_of(mdp), float(gamma), probabilities, horizon))

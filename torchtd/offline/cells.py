@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchtd.envs.labels import NONE, meaning, tupled, unwrapped
 from torchtd.errors import UsageError
-from torchtd.offline.labels import NONE, meaning, tupled, unwrapped
 
 _YES = ("true", "t", "yes", "y", "x", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar")
 _NO = ("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar")

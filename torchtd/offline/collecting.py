@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from torchtd.algorithms.clock import Clock
 from torchtd.algorithms.tables import draw
 from torchtd.checks import whole
 from torchtd.envs.episodes import Episodes
-from torchtd.envs.finite.mdp import legal_rows
+from torchtd.envs.given import Policy, read_policy, with_rows_for
+from torchtd.envs.gym.makers import LIMIT
 from torchtd.envs.gym.rollouts import rollout
-from torchtd.envs.policies import met_by, policy_table, sample
+from torchtd.envs.policies import normalised, sample
 from torchtd.envs.resolve import ResolvedEnv, resolve
 from torchtd.errors import UsageError, notice
 from torchtd.ops import Memory, Value, when, where
@@ -61,8 +63,7 @@ def collect(
 
     Args:
         env: Anything that `train` takes, or a fit, whose model is then played.
-        policy: Uniform by default, or a table of actions or probabilities, a solution, a run or
-            a fit.
+        policy: Uniform by default, or any that `solve` takes. Episodes stop at its horizon.
         episodes: How many to play.
         env_kwargs: The env's keywords, `max_episode_steps` among them.
         epsilon: The chance that a step takes any legal action in place of the policy's.
@@ -85,21 +86,17 @@ def collect(
     learned_on = policy.record.observations if isinstance(policy, Run) else None
     if learned_on and bins is None:
         bins = learned_on.bins
-    task = resolve(
-        env,
-        env_kwargs,
-        bins=bins,
-        action_mask=action_mask,
-        trust_model=trust_model,
-        model=SETTINGS["model"].checked(model),
-    )
+    options: dict[str, Any] = {"action_mask": action_mask, "trust_model": trust_model}
+    resolved = partial(resolve, env, bins=bins, model=SETTINGS["model"].checked(model), **options)
+    task = resolved(env_kwargs)
     if learned_on and learned_on.bins != task.observations.bins:
         raise UsageError(f"The policy was learned with bins={learned_on.bins}. Leave bins out.")
-    codec = (met_by(policy) if task.observations.grows else None) or task.observations
-    shape, task = (codec.size, task.actions.size), replace(task, observations=codec.admitting())
+    codec = with_rows_for(task.observations, policy, task.actions, is_policy=True)
+    chances = read_policy(policy, (codec, task.actions), task.mdp)
+    if chances.horizon and chances.horizon < task.episode_cap:
+        task = resolved({**(env_kwargs or {}), LIMIT: chances.horizon})
+    task = replace(task, observations=codec.admitting())
     place, engine = engines.choose(device, engine)
-    legal = legal_rows(task.mdp) if task.mdp else None
-    chances = policy_table(policy, *shape, legal, codecs=(codec, task.actions))
     if task.in_kernel:
         recording = _simulate(task, chances, epsilon, episodes, seed, place, engine)
     else:
@@ -140,7 +137,7 @@ def _require_room(steps: int, room: int | None = None) -> None:
 
 def _simulate(
     env: ResolvedEnv,
-    chances: np.ndarray,
+    chances: Policy,
     epsilon: float,
     episodes: int,
     seed: int,
@@ -151,13 +148,15 @@ def _simulate(
     lanes = min(episodes, (env.simulator and env.simulator.n_learners) or _LANES)
     memory = Memory(lanes, device, torch.float64)
     clock = Clock(memory, learner_keys(seed, 0, lanes), "episodes")
-    loop, policy = Episodes(env, memory), memory.shared(chances, torch.float64)
+    loop, (_, n_rows, n_actions) = Episodes(env, memory), chances.by_step.shape
+    policy = memory.shared(chances.by_step.reshape(-1, n_actions), torch.float64)
     tape = memory.table("tape", _STEPS_PER_LAUNCH, len(_Steps._fields), torch.float64)
     my = memory.registers(length=torch.int32, propensity=torch.float64)
     given = memory.given(torch.int64, lane=np.arange(lanes), lanes=lanes, episodes=episodes)
     exploring = memory.given(torch.float64, epsilon=epsilon)
 
     def act(row: Value) -> Value:
+        row = clock.now.age * n_rows + row if chances.horizon else row
         own, legal = policy[row], loop.dynamics.legal()
         uniform: Any = 1 / own.width if legal is None else legal / legal.sum()
         if legal is not None and not env.mdp:  # a model's policy is already within its masks
@@ -192,26 +191,24 @@ def _simulate(
 
 
 def _play(
-    env: ResolvedEnv, chances: np.ndarray, epsilon: float, episodes: int, seed: int
+    env: ResolvedEnv, chances: Policy, epsilon: float, episodes: int, seed: int
 ) -> Iterator[_Steps]:
     """In the env itself. Each copy has its own quota, so that short episodes are not favoured."""
     lanes = env.n_envs or min(episodes, 1 if env.alone else _PYTHON_LANES)
     lane, generator = np.arange(lanes), np.random.default_rng(seed)
-    episode, propensity = lane.copy(), np.zeros(lanes)
+    episode, age, propensity = lane.copy(), np.zeros(lanes, int), np.zeros(lanes)
 
     def choose(state: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
-        allowed = np.ones((lanes, chances.shape[1]), bool)
-        allowed = allowed if legal is None else legal | ~legal.any(1, keepdims=True)
-        # An observation that the policy never met has its last row.
-        own = chances.take(state, 0, mode="clip") * allowed
-        own = np.where(own.any(1, keepdims=True), own, allowed)
-        explores = generator.random((lanes, 1)) < epsilon
-        action = sample(np.where(explores, allowed, own), None, generator.random(lanes))
-        propensity[:] = (1 - epsilon) * own[lane, action] / own.sum(1) + epsilon / allowed.sum(1)
+        own = normalised(chances.at(age, state), legal)
+        uniform, explores = normalised(0 * own, legal), generator.random((lanes, 1)) < epsilon
+        action = sample(np.where(explores, uniform, own), None, generator.random(lanes))
+        propensity[:] = ((1 - epsilon) * own + epsilon * uniform)[lane, action]
         return action
 
     seeds, quota = (learner_keys(seed, 0, lanes) >> 1).tolist(), -((lane - episodes) // lanes)
     for playing, state, action, step in rollout(env, choose, seeds, quota):
         outcome = step.reward, step.next_state, step.terminated, step.truncated, propensity
         yield _Steps(*(column[playing] for column in (episode, state, action, *outcome)))
-        episode += lanes * (playing & (step.terminated | step.truncated))
+        ended = playing & (step.terminated | step.truncated)
+        episode += lanes * ended
+        age[:] = np.where(ended, 0, age + playing)

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from torchtd.envs.labels import NONE
 from torchtd.jit import compiled
-from torchtd.offline.labels import NONE
 from torchtd.offline.log import Log
 
 _FEWEST_BLOCKS, _SHORTEST_BLOCK = 50, 100

@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from torchtd.checks import whole
+from torchtd.envs.labels import NONE
 from torchtd.errors import UsageError, notice
 from torchtd.offline.columns import Layout, is_usual, plain
-from torchtd.offline.labels import NONE
 from torchtd.offline.log import Log
 from torchtd.offline.sources import Rows
 

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from torchtd.checks import to_numpy, whole
+from torchtd.envs.labels import ONLY_STATE
 from torchtd.errors import UsageError, unknown
 from torchtd.files import PathLike, require_room
 from torchtd.offline.columns import Layout
 from torchtd.offline.empirical import Model, Task, one_step, whole_returns
 from torchtd.offline.given import chances_of
 from torchtd.offline.importance import earned, estimate, reweighted
-from torchtd.offline.labels import ONLY_STATE
 from torchtd.offline.log import Log
 from torchtd.offline.reading import read_log
 from torchtd.offline.result import Fit

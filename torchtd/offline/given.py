@@ -1,34 +1,39 @@
 """Every way of giving `fit` a policy, turned into the chance of each pair in the log."""
 
-import os
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchtd.checks import array
+from torchtd.envs.given import (
+    by_step_error,
+    codecs_of,
+    from_file,
+    is_labelled,
+    is_uniform,
+    steady_answer,
+)
+from torchtd.envs.labelled_tables import Entries, entries_of
+from torchtd.envs.labels import NONE, Places, listed, meaning, numbers_in, tupled
 from torchtd.envs.policies import SUM_TOLERANCE
 from torchtd.errors import UsageError, notice
 from torchtd.offline.empirical import Model
-from torchtd.offline.labels import NONE, Places, listed, numbers_in, tupled
 from torchtd.offline.log import Log
 from torchtd.offline.result import Fit
-
-Entry = tuple[Any, Any, Any]  # a state, an action, and its probability
 
 
 def chances_of(policy: Any, log: Log, model: Model) -> np.ndarray:
     """[P]. In a state that the policy leaves out, the logged behaviour goes on."""
     states, actions = listed(log.states)[: model.n_states], listed(log.actions)
-    if isinstance(policy, str | os.PathLike):
-        if policy != "uniform":
-            raise UsageError(f"policy cannot be {policy!r}. Load a saved one with torchtd.load.")
+    if is_uniform(policy):
         return model.shares(np.ones(model.n_pairs))
-    entries = list(_entries(policy, states))
-    named, taken, chances = zip(*entries, strict=True) if entries else ((), (), ())
+    named, taken, chance, steps = _entries(from_file(policy, "policy"), states)
+    if steps is not None and steps.any():
+        raise by_step_error("fit")
+    chance = np.nan_to_num(chance)  # a blank among a state's probabilities
     state, action = Places(states).find_all(named), Places(actions).find_all(taken)
-    chance, in_log = array("The policy's probabilities", chances), state != NONE
+    in_log = state != NONE
     if not in_log.any():
         raise UsageError(
             f"The policy names none of the log's states, which include {states[:5]}; its own "
@@ -57,34 +62,26 @@ def chances_of(policy: Any, log: Log, model: Model) -> np.ndarray:
     return np.where(covered[model.pair_state], given, model.shares(model.means.weight))
 
 
-def _entries(policy: Any, states: list[Any]) -> Iterator[Entry]:
+def _entries(policy: Any, states: list[Any]) -> Entries:
     if isinstance(policy, Fit):
         policy = policy.recommended
-    if isinstance(policy, pd.DataFrame):
-        yield from _from_frame(policy)
-    elif isinstance(policy, Mapping | pd.Series):
-        for state, does in policy.items():
-            for action, chance in does.items() if isinstance(does, Mapping) else [(does, 1)]:
-                yield state, action, chance
-    elif hasattr(policy, "greedy_actions"):
-        codecs = getattr(policy, "record", policy)
-        rows = numbers_in(codecs.observations, states, "state")
-        taken = codecs.actions.labels(np.asarray(policy.greedy_actions)[rows])
-        yield from ((s, a, 1) for s, a, row in zip(states, taken, rows, strict=True) if row != NONE)
-    else:
+    elif codecs := codecs_of(policy):  # a run or a solution
+        if getattr(policy, "horizon", None) and (policy.policies != policy.policy).any():
+            raise by_step_error("fit")
+        rows = numbers_in(codecs[0], states, "The log's state")
+        taken = codecs[1].labels(np.asarray(policy.greedy_actions)[rows])
+        policy = {s: a for s, a, row in zip(states, taken, rows, strict=True) if row != NONE}
+    elif callable(policy):
+        policy = _called(policy, states)
+    elif not is_labelled(policy):
         table = array("policy", policy)
         if table.ndim not in (1, 2):
-            raise UsageError("policy must be a mapping, a table, a run, a solution or a fit.")
-        for state, row in enumerate(table.tolist()):
-            yield from _entries({state: row if table.ndim == 1 else dict(enumerate(row))}, [])
+            raise UsageError("policy must be a function, a table, a run, a solution or a fit.")
+        rows = table.tolist() if table.ndim == 1 else (dict(enumerate(row)) for row in table)
+        policy = pd.Series(list(rows), dtype=object)
+    return entries_of(policy, is_policy=True)
 
 
-def _from_frame(frame: pd.DataFrame) -> Iterator[Entry]:
-    """States in the index and a column for each action, or else a row for each state and action."""
-    if not (own := [name for name in frame if str(name).lower().startswith("action")]):
-        yield from _entries(frame.to_dict("index"), [])
-        return
-    chances = frame["probability"] if "probability" in frame else np.ones(len(frame))
-    before = frame.iloc[:, : list(frame).index(own[0])]
-    states = listed(before) if before.shape[1] else frame.index
-    yield from zip(states, listed(frame[own]), chances, strict=True)
+def _called(function: Any, states: list[Any]) -> dict[Any, Any]:
+    """Its action in each state. Text that spells a number or a tuple is given as that."""
+    return {state: steady_answer(function, meaning(state), len(states)) for state in states}

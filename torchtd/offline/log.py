@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchtd.offline.labels import listed
+from torchtd.envs.labels import listed
 
 
 @dataclass

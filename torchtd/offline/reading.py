@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchtd.envs.labels import NONE, ONLY_STATE, in_order
 from torchtd.errors import UsageError, unknown
 from torchtd.offline import cells, endings, ordering, unused
 from torchtd.offline.columns import Columns, Layout, plain
-from torchtd.offline.labels import NONE, ONLY_STATE, in_order
 from torchtd.offline.log import Log
 from torchtd.offline.sources import Rows, Source, load
 

@@ -11,11 +11,12 @@ import pandas as pd
 
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.finite.outcomes import from_flat
+from torchtd.envs.labelled_tables import entries_of, laid_out
+from torchtd.envs.labels import NONE, Labelled, Places, listed, numbers_in
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 from torchtd.files import PathLike
 from torchtd.offline import display, saving
-from torchtd.offline.labels import NONE, Labelled, Places, listed, numbers_in
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -112,11 +113,8 @@ class Fit:
         Returns:
             Probabilities [rows, A]. In a row that the log lacks, all legal actions are as likely.
         """
-        rows = numbers_in(observations, list(self.recommended), "state")
-        taken = numbers_in(actions, list(self.recommended.values()), "action")
-        known = (rows != NONE) & (taken != NONE)
-        table = np.zeros((observations.size, actions.size))
-        table[rows[known], taken[known]] = 1
+        codecs = observations, actions
+        table = np.nan_to_num(laid_out(entries_of(self.recommended, True), codecs, "The log")[0])
         lacking = ~table.any(1)
         table[lacking] = 1 if legal is None else (legal | ~legal.any(1, keepdims=True))[lacking]
         return table / table.sum(1, keepdims=True)
@@ -134,7 +132,7 @@ class Fit:
         """
         values = self.values["value"].to_numpy()
         rows, known = np.full(len(values), NONE), np.flatnonzero(~np.isnan(values))
-        rows[known] = numbers_in(observations, [self.states[at] for at in known], "state")
+        rows[known] = numbers_in(observations, [self.states[at] for at in known], "The log's state")
         # What has no place goes to a spare last row or column.
         table = np.full((observations.size + 1, 1), values[known].sum() / max(len(known), 1))
         table[rows, 0] = values
@@ -144,7 +142,7 @@ class Fit:
         assert self.q is not None
         q = self.q["q"].to_numpy()
         table[rows] = q.min() - 1e-3 * (abs(q).max() or 1)
-        columns = numbers_in(actions, self.actions, "action")
+        columns = numbers_in(actions, self.actions, "The log's action")
         table[rows[own["pair_state"]], columns[own["pair_action"]]] = q
         return table[:-1, :-1]
 

@@ -10,9 +10,9 @@ import duckdb
 import pandas as pd
 import safetensors.numpy
 
+from torchtd.envs.labels import tupled
 from torchtd.errors import UsageError
-from torchtd.files import replacing, require_room, spreadsheet_safe, unwritable, write_atomically
-from torchtd.offline.labels import tupled
+from torchtd.files import replacing, require_room, unwritable, write_atomically, write_csv
 from torchtd.offline.sources import database, parquet
 
 _TABLES, _MODEL, _SUMMARY = ("values", "policy", "q"), "model.safetensors", "summary.json"
@@ -128,17 +128,11 @@ def _write_table(table: pd.DataFrame, stem: Path) -> None:
     as_text = {name: str for name in table if pd.api.types.infer_dtype(table[name]) in foreign}
     with replacing(stem.with_suffix(".parquet")) as partial, database() as connection:
         connection.from_df(table.astype(as_text)).write_parquet(str(partial.absolute()))
-    # With both line ends in use, a label that holds either is quoted.
-    escaped = _mapped(table, spreadsheet_safe).rename(columns=spreadsheet_safe)
     with replacing(stem.with_suffix(".csv")) as partial:
-        escaped.to_csv(partial, index=False, lineterminator="\r\n")
+        write_csv(table, partial)
 
 
 def _read_table(path: Path) -> pd.DataFrame:
     with database() as connection:
-        return _mapped(parquet(connection, path).df(), tupled)
-
-
-def _mapped(table: pd.DataFrame, change: Any) -> pd.DataFrame:
-    """With `change` made to each cell that is not a number."""
-    return table.apply(lambda cells: cells.map(change) if cells.dtype.kind == "O" else cells)
+        table = parquet(connection, path).df()
+    return table.apply(lambda cells: cells.map(tupled) if cells.dtype.kind == "O" else cells)

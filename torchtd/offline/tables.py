@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from torchtd.envs.labels import in_order
 from torchtd.offline.empirical import Model, ratio
-from torchtd.offline.labels import in_order
 from torchtd.offline.log import Log
 from torchtd.offline.valuation import Valuation
 

@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
 
+from torchtd.envs.labels import NONE
 from torchtd.errors import UsageError
 from torchtd.offline import cells
 from torchtd.offline.columns import Columns, Layout, is_usual, plain
 from torchtd.offline.endings import is_done
-from torchtd.offline.labels import NONE
 from torchtd.offline.log import Log
 from torchtd.offline.sources import Rows
 

@@ -16,7 +16,7 @@ _REGRET_CURVE = CURVES + "charts/regret"
 def results(saved: Tensors, record: RunRecord) -> Tensors:
     """Its regret ignored a time limit, so it must not pass for today's."""
     if "greedy_return" in saved:  # it has been scored, and is not to be scored again
-        saved = saved | {name: saved["greedy_return"] * torch.nan for name in _NEW_SCORES}
+        saved = saved | dict.fromkeys(_NEW_SCORES, saved["greedy_return"] * torch.nan)
     if not record.has_episodic_regret:
         return saved
     old = {"regret", _REGRET_CURVE, "mean/charts/regret"} & saved.keys()

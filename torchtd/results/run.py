@@ -12,6 +12,7 @@ import torch
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError, notice
+from torchtd.files import PathLike, export_csv
 from torchtd.results import display
 from torchtd.results.acting import GreedyPolicies
 from torchtd.results.curves import CURVES, EVAL, Curve, MeanCurve, last_tenth, mean_curves, named
@@ -287,6 +288,15 @@ class Run:
             out, and a binned dimension has a column for each edge of the bin.
         """
         return self._policies.table(self._learner(learner))
+
+    def export(self, path: PathLike, learner: int | None = None) -> None:
+        """Write `policy_table` as CSV, which `policy=` reads back.
+
+        Args:
+            path: A file that does not exist yet.
+            learner: Whose policy, as a row of the results. By default the best learner's.
+        """
+        export_csv(self.policy_table(learner), path)
 
     def _learner(self, learner: int | None) -> int:
         if self.record.policy is not None:

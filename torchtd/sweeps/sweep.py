@@ -1,7 +1,7 @@
 """`sweep`: a grid of algorithms, envs and settings, laid along the learner axis."""
 
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, Unpack
 
 from torchtd.errors import notice
@@ -124,15 +124,17 @@ class _Sweeping:
 
     def _train(self, wave: Wave, supervisor: Supervisor) -> None:
         trainer = self.checkpoints.start(wave)
-        supervisor.drive(trainer)
-        whole, keep = trainer.run(), trainer.plan.settings.keep
-        # Scores are taken where the tables are, unless they can wait to be asked for.
-        waits = not (self.folder or self.shards.count > 1 or waves.runs_alone(trainer.plan))
-        if not (waits and {"tables", "curves"} <= set(keep)):
-            if scoring_is_slow(trainer):
-                supervisor.checkpoint()
-            whole.score()
-        runs = [run.keeping(keep) for run in waves.split(whole, [self.pieces[n] for n in wave])]
+        plans, keep = [self.pieces[n] for n in wave], trainer.plan.settings.keep
+        with closing(trainer.envs):
+            supervisor.drive(trainer)
+            whole = trainer.run()
+            # Scores are taken where the tables and envs are, unless they can wait to be asked for.
+            waits = trainer.plan.env.in_kernel and not (self.folder or self.shards.count > 1)
+            if not (waits and {"tables", "curves"} <= set(keep)):
+                if scoring_is_slow(trainer):
+                    supervisor.checkpoint()
+                whole.score_in_groups([plan.n_envs for plan in plans])
+        runs = [run.keeping(keep) for run in waves.split(whole, plans)]
         for run in runs:
             run.results = {name: each.cpu() for name, each in run.results.items()}
         self.checkpoints.finish(runs)

@@ -6,6 +6,7 @@ Pieces depend on the settings alone, so results do not depend on waves, shards o
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,12 +62,17 @@ def split(wave: Run, plans: list[RunPlan]) -> list[Run]:
     """A wave's run as one run for each of its pieces. They share its tensors."""
     runs, total_steps = [], max(1, int(wave.results["steps"].sum()))
     sizes = [plan.n_envs for plan in plans]
-    for plan, *parts in zip(
-        plans, *(each.split(sizes) for each in wave.results.values()), strict=True
+    for plan, first, *parts in zip(
+        plans,
+        np.cumsum([0, *sizes[:-1]]),
+        *(each.split(sizes) for each in wave.results.values()),
+        strict=True,
     ):
         results = dict(zip(wave.results, parts, strict=True))
         share = int(results["steps"].sum()) / total_steps
-        execution = replace(wave.execution, train_seconds=share * wave.execution.train_seconds)
+        seconds = share * wave.execution.train_seconds
+        measured = _moved(wave.execution.measured, -first, plan.n_envs)
+        execution = replace(wave.execution, train_seconds=seconds, measured=measured)
         record = replace(plan.record, observations=wave.record.observations)
         runs.append(Run(record, execution, results))
     return runs
@@ -84,10 +90,24 @@ def join(plan: RunPlan, pieces: list[Run]) -> Run:
         }
     # Pieces that an earlier release finished have fewer results.
     names = [name for name in first.results if all(name in piece.results for piece in pieces)]
+    measured: dict[str, Any] = {}
+    for piece, begin in zip(
+        pieces, np.cumsum([0, *(each.n_envs for each in pieces)]), strict=False
+    ):
+        measured |= _moved(piece.execution.measured, begin, plan.n_envs)
     results = {name: torch.cat([each.results.pop(name).cpu() for each in pieces]) for name in names}
     seconds = sum(piece.execution.train_seconds for piece in pieces)
-    execution = replace(pieces[-1].execution, train_seconds=seconds)
-    return Run(first.record, execution, results, scorer_for([plan]), means)
+    execution = replace(pieces[-1].execution, train_seconds=seconds, measured=measured)
+    scorer = scorer_for([plan])
+    if not plan.env.in_kernel:  # the copies that its learners were trained in are gone
+        scorer.env = None
+    return Run(first.record, execution, results, scorer, means)
+
+
+def _moved(by_row: dict[str, Any], shift: int, n_rows: int) -> dict[str, Any]:
+    """The entries that are among `n_rows` rows once their rows are shifted."""
+    rows = {int(row) + shift: each for row, each in by_row.items()}
+    return {str(row): each for row, each in rows.items() if 0 <= row < n_rows}
 
 
 def _bytes(plan: RunPlan) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from torchtd.files import sync_names
-from torchtd.results import format_1
+from torchtd.results import format_1, format_2
 from torchtd.results.reading import run_from
 from torchtd.results.run import Run
 from torchtd.results.storage import CHECKPOINT, FORMAT, Folder
@@ -63,6 +63,8 @@ class Checkpoints:
             state, format = self.under_way.pop(wave)
             if format == 1:
                 state = format_1.checkpoint(state, trainer.plan.record, trainer.state())
+            if format == 2:
+                state = format_2.checkpoint(state, trainer.plan.record, trainer.population.learners)
             trainer.restore(state)
         self.current = wave, trainer
         return trainer

@@ -1,5 +1,7 @@
 """Training in one kernel, which runs the env, the agent and the metrics."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -21,12 +23,13 @@ class FusedLoop:
         self.population, self.metrics = population, metrics
         self.exploring = plan.settings.exploring_starts
         start = _anywhere(plan.env.mdp) if self.exploring and plan.settings.start is None else None
-        self.episodes = Episodes(plan.env, memory, population.learners, start=start)
+        env = plan.env
+        if env.mdp and plan.record.average_reward:
+            env = replace(env, mdp=env.mdp.staying_in_traps())
+        self.episodes = Episodes(env, memory, population.learners, start=start)
         self.limits = memory.given(torch.int32, stop=0)
         self._next_in_turn = 0
-        self.interruptible = (
-            False  # whether an exception raised just now could only harm the kernel
-        )
+        self.interruptible = False  # true only in the kernel, which knows if it was cut short
         self.kernel = build_kernel(self._step, memory, plan.engine)
 
     def _step(self) -> Value:

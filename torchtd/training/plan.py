@@ -12,8 +12,7 @@ from torchtd import checks, engines
 from torchtd.algorithms.algorithm import Algorithm
 from torchtd.algorithms.lookup import find
 from torchtd.algorithms.needs import Needs, needs_of
-from torchtd.envs.finite.mdp import legal_rows
-from torchtd.envs.policies import policy_table
+from torchtd.envs.given import is_uniform, read_policy, read_values
 from torchtd.envs.resolve import ResolvedEnv, env_id_of
 from torchtd.errors import UsageError
 from torchtd.ops.memory import free_memory, require_memory
@@ -174,10 +173,10 @@ def _plan(given: Settings, env: ResolvedEnv, logged: bool, endless: bool) -> Run
     real, n_actions = getattr(torch, settings.dtype), env.actions.size
     policies = _policies(settings, env) if algorithm.predicts else {}
     settings = tempered(settings, given, algorithm, policies)
-    tables = {k: v for k, v in policies.items() if not isinstance(getattr(settings, k), str)}
+    tables = {k: v for k, v in policies.items() if not is_uniform(getattr(settings, k))}
     tuning = Tuning.of(settings, budget)
     needs = needs_of(algorithm, tuning, n_actions, real, policies, {"visits"} & {*settings.keep})
-    start = _starting_values(settings.init, env, algorithm.learns_v)
+    start = read_values(settings.init, (env.observations, env.actions), algorithm.learns_v)
     shape = n_envs, env.observations.size, needs.n_tables, 1 if algorithm.learns_v else n_actions
     init, settings = _initial_table(start, *shape, real), settings.replace(**tables, init=start)
     record = RunRecord(
@@ -217,9 +216,9 @@ def _plan(given: Settings, env: ResolvedEnv, logged: bool, endless: bool) -> Run
 
 
 def _policies(settings: Settings, env: ResolvedEnv) -> dict[str, np.ndarray]:
-    codecs, legal = (env.observations, env.actions), legal_rows(env.mdp) if env.mdp else None
+    codecs = env.observations, env.actions
     tables = {
-        name: policy_table(given, env.observations.size, env.actions.size, legal, codecs)
+        name: read_policy(given, codecs, env.mdp).stationary("train")
         for name in ("policy", "behavior")
         if (given := getattr(settings, name)) is not None
     }
@@ -231,17 +230,6 @@ def _policies(settings: Settings, env: ResolvedEnv) -> dict[str, np.ndarray]:
             "nothing can be learned of it. Give that action some chance in behavior."
         )
     return tables
-
-
-def _starting_values(init: Any, env: ResolvedEnv, learns_v: bool) -> Any:
-    """`init` in one form that can be saved: a number or an array."""
-    if hasattr(init, "q_over"):
-        init = init.q_over(env.observations, None if learns_v else env.actions)
-        init = init[:, 0] if init.shape[1] == 1 else init
-    if type(init) in (int, float):
-        return init
-    numbers = checks.array("init", init)
-    return numbers if numbers.ndim else numbers.item()
 
 
 def _initial_table(

@@ -125,6 +125,8 @@ class Population:
         }
         if self.plan.algorithm.overrides("result"):
             found["preferences"] = self.preferences()
+        if self.plan.record.stochastic:
+            found["chances"] = self._read("chances")
         if self.legal and self.legal_seen:
             found |= {"legal": self.legal.tensor, "legal_seen": self.legal_seen.tensor}
         if self.agent.visits and "visits" in self.plan.settings.keep:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 
@@ -12,9 +13,12 @@ from torchtd.algorithms.agent import Experience
 from torchtd.engines import build_kernel
 from torchtd.envs.gym.copies import Copies
 from torchtd.envs.gym.generators import GlobalGenerators
+from torchtd.envs.gym.makers import copier
 from torchtd.envs.gym.transitions import Step
+from torchtd.envs.gym.trust import layers
+from torchtd.envs.resolve import ResolvedEnv
 from torchtd.envs.spaces import Codec
-from torchtd.errors import notice
+from torchtd.errors import UsageError, notice
 from torchtd.ops import Table, when
 from torchtd.training.metrics import OnlineMetrics
 from torchtd.training.population import Population
@@ -30,7 +34,7 @@ class SteppedLoop:
         self._stops = np.array([*stops, -1])
         self._passing: dict[int, dict[str, torch.Tensor]] = {}
         self._envs: Any = None
-        self._paused = False
+        self._paused = self._closed = False
         self.interruptible = False  # true in the env and the kernel, and false while tables move
 
         self._rows = memory.given(torch.int32, acted_in=0, action=-1, next_state=0, state=0)
@@ -76,9 +80,10 @@ class SteppedLoop:
         seeds = ((population.keys >> 1) ^ steps).tolist()
         self._generators = GlobalGenerators(seeds)
         self.interruptible = True
+        if steps.any():
+            self._open_as_at_first()
         with self._generators:
-            env = replace(population.plan.env, observations=self.observations)
-            self._envs = envs = env.open(len(seeds))
+            envs = self._envs or self._open()
             self._shared = None  # the step whose arrays are the kernel's own
             if isinstance(envs, Copies) and population.plan.device.type == "cpu":
                 self._shared = Step._make(
@@ -93,6 +98,44 @@ class SteppedLoop:
         self.metrics.my["episode_return"].zero_()
         self._aim()
         self._fit_tables()()
+
+    def _open(self) -> Any:
+        env = replace(self.population.plan.env, observations=self.observations)
+        self._envs = env.open(len(self.population.keys))
+        return self._envs
+
+    def _open_as_at_first(self) -> None:
+        """On resuming, so that envs which draw their task when made draw the same one again."""
+        with GlobalGenerators((self.population.keys >> 1).tolist()):
+            self._open()
+
+    def env_to_score(self, training_goes_on: bool) -> ResolvedEnv | None:
+        """The env with each learner's own copy, since copies may differ. None once those are gone."""
+        env = replace(self.population.plan.env, trained_in=True)
+        if env.vector_env is not None:
+            return env
+        if self._envs is None and not self._closed:  # it was resumed with no steps left
+            self._open_as_at_first()
+            env = replace(env, trained_in=False)
+        if self._envs is None or (self._closed and self.holds_resources):
+            return None
+        try:
+            copies = self._envs.envs
+            return replace(
+                env, copies=[copier(e)() for e in copies] if training_goes_on else copies
+            )
+        except UsageError:
+            notice("This env cannot be copied as it trains, so this evaluation is in new ones.")
+            return self.population.plan.env
+
+    @property
+    def holds_resources(self) -> bool:
+        """Whether closing the envs may put them out of use, so that scoring must come first."""
+        if self.population.plan.env.vector_env is not None:
+            return True
+        plain = gymnasium.Env.close, gymnasium.Wrapper.close
+        copies = self._envs.envs if self._envs else []
+        return any(type(layer).close not in plain for each in copies for layer in layers(each))
 
     def advance(self, stop: int, steps: int) -> None:
         """Take up to `steps` steps, or fewer if that brings every learner to `stop`."""
@@ -202,6 +245,7 @@ class SteppedLoop:
                 copies[name or "q"] = each.to(self.population.plan.device, copy=True)
 
     def close(self) -> None:
+        self._closed = True
         if self._envs is not None:
             self._envs.close()
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any, Protocol, Self
 
@@ -187,22 +187,21 @@ class Supervisor:
         """The training loop. Wherever this stops, the trainer is whole or knows that it is not."""
         counted = 0
         trainer.compile()
-        with closing(trainer.envs):
-            while not trainer.finished:
-                if trainer.at_stop:
-                    trainer.look_at_tables()
-                    continue
-                with self.undisturbed():
-                    self._launch(trainer)
-                    after_launch()
-                if self._bar is not None:
-                    spent = int(trainer.population.positions().sum(dtype=int))
-                    speed = tqdm.format_sizeof(trainer.total_steps / trainer.seconds)
-                    self._bar.set_postfix_str(f"{speed} steps/s", refresh=False)
-                    self._bar.update(spent - counted)
-                    counted = spent
-                if time.monotonic() >= self._next_checkpoint:
-                    self.checkpoint()
+        while not trainer.finished:
+            if trainer.at_stop:
+                trainer.look_at_tables()
+                continue
+            with self.undisturbed():
+                self._launch(trainer)
+                after_launch()
+            if self._bar is not None:
+                spent = int(trainer.population.positions().sum(dtype=int))
+                speed = tqdm.format_sizeof(trainer.total_steps / trainer.seconds)
+                self._bar.set_postfix_str(f"{speed} steps/s", refresh=False)
+                self._bar.update(spent - counted)
+                counted = spent
+            if time.monotonic() >= self._next_checkpoint:
+                self.checkpoint()
 
     def checkpoint(self) -> None:
         began = time.monotonic()

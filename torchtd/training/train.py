@@ -1,5 +1,6 @@
 """`train`: one algorithm, one env, many learners."""
 
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any, Unpack
 
@@ -104,13 +105,16 @@ class _Training:
 
     def finish(self) -> Run:
         plan, folder = self.plan, self.checkpoints.folder
-        with Supervisor(self, plan.n_envs * plan.budget, self.progress) as supervisor:
+        with (
+            Supervisor(self, plan.n_envs * plan.budget, self.progress) as supervisor,
+            closing(self.trainer.envs),
+        ):
             if folder:
                 run = self._finish_in(folder, supervisor)
             else:
                 supervisor.drive(self.trainer)
-                if plan.env.vector_env is not None:
-                    self.so_far().score(self.progress)  # now, before its owner closes the env
+                if self.trainer.must_be_scored_now:
+                    self.so_far().score(self.progress)
                 run = self.so_far().keeping(plan.settings.keep)
         report_trouble([run])
         return run

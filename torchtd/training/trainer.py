@@ -92,7 +92,8 @@ class Trainer:
     def compile(self) -> None:
         """Before any launch, since a signal must not wait for this as it does for a step."""
         began = time.perf_counter()
-        for method in filter(self.plan.algorithm.overrides, ("estimate", "result")):
+        methods = "estimate", "result", *["chances"] * self.plan.record.stochastic
+        for method in filter(self.plan.algorithm.overrides, methods):
             self.population.reader(method).kernel.bound()
         self.envs.kernel.bound()
         self.seconds += time.perf_counter() - began
@@ -123,12 +124,22 @@ class Trainer:
         if stop in self.evaluation_points:
             began = time.perf_counter()
             results = self._tables_at(stop) | self.metrics.experience()
-            self.scorer.record = self._record()
-            scores = self.scorer.evaluate(results)
+            scores = self._scorer(training_goes_on=True).evaluate(results)
             self.evaluation_seconds = time.perf_counter() - began
             for name, curve in self.evaluations.items():
                 curve[:, self.evaluation_points.index(stop)] = scores[name]
         self.stops_done += 1
+
+    def _scorer(self, training_goes_on: bool) -> Scorer:
+        if not self._stepped or self.plan.record.policy is not None:
+            return self.scorer
+        env = self._stepped.env_to_score(training_goes_on)
+        return replace(self.scorer, record=self._record(), env=env)
+
+    @property
+    def must_be_scored_now(self) -> bool:
+        """Whether its envs can no longer be played in once they are closed."""
+        return bool(self._stepped and self._stepped.holds_resources)
 
     def _tables_at(self, stop: int) -> dict[str, torch.Tensor]:
         return self._stepped.tables_at(stop) if self._stepped else self.population.for_scoring()
@@ -168,7 +179,7 @@ class Trainer:
             results["lengths"] = metrics.lengths.tensor[:, :everyone, 0]
         results |= self._snapshots()
         execution = Execution(str(self.plan.device), self.plan.engine, self.seconds, self.reached)
-        return Run(self._record(), execution, results, self.scorer)
+        return Run(self._record(), execution, results, self._scorer(training_goes_on=False))
 
     def state(self) -> dict[str, torch.Tensor]:
         self.population.context.check()  # what follows a bad index must not replace a checkpoint

@@ -305,6 +305,25 @@ class MDP(gymnasium.Env):
         live = np.bincount(state[idle.all() | ~idle], minlength=self.n_states) > 0
         return live / live.sum()
 
+    def rows_of(self, states: np.ndarray) -> np.ndarray:
+        """The rows that `states`, bool [S], show: bool [rows]."""
+        shown = np.flatnonzero(states) if self.row is None else self.row[states]
+        return np.bincount(shown, minlength=self.n_rows) > 0
+
+    def rows_reached(self, taken: np.ndarray) -> np.ndarray:
+        """The rows, bool [rows], that call for an action if only those `taken` [rows, A] are."""
+        from scipy.sparse import coo_array, csgraph  # slow to import
+
+        reached, n = np.zeros(self.n_rows, bool), self.n_states
+        for mdp in timelines.members(timelines.lines_of(self)):
+            pair = np.arange(mdp.legal.size).repeat(np.diff(mdp.first))
+            moves = (taken if mdp.row is None else taken[mdp.row]).ravel()[pair] & ~mdp.terminated
+            links = pair[moves] // self.n_actions, mdp.next_state[moves]
+            graph = coo_array((np.ones(moves.sum()), links), (n, n))
+            steps = csgraph.dijkstra(graph, indices=np.flatnonzero(mdp.start), min_only=True)
+            reached |= mdp.rows_of(np.isfinite(steps))
+        return reached
+
     def fresh(self, render_mode: str | None = None) -> Self:
         """Another env of this MDP, which shares its arrays but not its episode or generator."""
         return self.changed(render_mode=render_mode)

@@ -1,5 +1,6 @@
 """Where an MDP's episodes begin, from the forms in which users say it."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,11 @@ def observed_start(mdp: "MDP", start: Any) -> np.ndarray:
     try:
         start = mdp.observations.encode_one(start)
     except UsageError:
+        if isinstance(start, Mapping) or hasattr(start, "iloc"):
+            from torchtd.envs.labelled_tables import entries_of, laid_out
+
+            codecs = mdp.observations, mdp.actions
+            start = np.nan_to_num(laid_out(entries_of(start, False), codecs, "start")[0, :, 0])
         if not (np.iterable(start) and len(list(start)) == mdp.n_rows):
             raise UsageError(
                 f"start must be an observation of {mdp.observation_space}, or {mdp.n_rows:,} "

@@ -22,7 +22,7 @@ class Bridge:
         *,
         masked: bool = False,
         cap: int | None = None,
-        seed_limit: int = LONG_SEEDS,
+        seed_limit: int | None = LONG_SEEDS,
     ) -> None:
         # Converting to tensors and back is wasted work, and fails under SAME_STEP.
         while type(envs).__name__ == "NumpyToTorch":
@@ -40,8 +40,11 @@ class Bridge:
 
     def reset(self, seeds: list[int]) -> tuple[np.ndarray, np.ndarray | None]:
         """(state int64 [n], legal bool [n, A] | None). A natively batched env takes seeds[0]."""
-        seed: Any = [int(each) % self._seed_limit for each in seeds]
-        observation, info = self.envs.reset(seed=seed if self._separable else seed[0])
+        if self._seed_limit is None:
+            observation, info = self.envs.reset()
+        else:
+            seed: Any = [int(each) % self._seed_limit for each in seeds]
+            observation, info = self.envs.reset(seed=seed if self._separable else seed[0])
         self._device = torch_device(observation)
         self._began[:] = self._clock
         state, self._legal = self._transitions.start(observation, info)

@@ -30,8 +30,9 @@ class Copies:
         masked: bool = False,
         cap: int | None = None,
         owned: bool = False,
-        seed_limit: int,
+        seed_limit: int | None,
     ) -> None:
+        """Seeds are kept below `seed_limit`. With None, the envs' `reset` is given no seed."""
         require_distinct(envs)
         self.envs, self._observations, self._actions = envs, observations, actions
         self._cap, self._owned, self._seed_limit = cap or math.inf, owned, seed_limit
@@ -57,7 +58,7 @@ class Copies:
 
     def reset(self, seeds: list[int]) -> tuple[np.ndarray, np.ndarray | None]:
         """(state int [n], legal bool [n, A] | None)"""
-        seeds = [int(seed) % self._seed_limit for seed in seeds]
+        seeds = [int(seed) % (self._seed_limit or 2**64) for seed in seeds]
         # Many an env ignores its seed, or samples its spaces, which copies may share.
         spaces = {}
         for env, seed in zip(self.envs, seeds, strict=True):
@@ -67,7 +68,7 @@ class Copies:
         for space, seed in spaces.values():
             space.seed(seed)
         for i, seed in enumerate(seeds):
-            self._begin(i, *self.envs[i].reset(seed=seed))
+            self._begin(i, *self.envs[i].reset(**{"seed": seed} if self._seed_limit else {}))
         return self.into.state, self.into.legal
 
     def step(self, actions: np.ndarray) -> Step:

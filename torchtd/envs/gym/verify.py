@@ -87,7 +87,8 @@ def _listed(mdp: MDP, state: int, action: int) -> Chances:
     chances: dict[Hashable, float] = defaultdict(float)
     pair = state * mdp.n_actions + action
     for i in range(mdp.first[pair], mdp.first[pair + 1]):
-        chances[_outcome(mdp.next_state[i], mdp.reward[i], mdp.terminated[i])] += mdp.probability[i]
+        ends = mdp.terminated[i] and not (mdp.trapped is not None and mdp.trapped[i])
+        chances[_outcome(mdp.next_state[i], mdp.reward[i], ends)] += mdp.probability[i]
     return chances
 
 

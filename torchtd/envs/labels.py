@@ -1,9 +1,10 @@
-"""The names that a log gives to states and actions, and how they meet an env's numbers."""
+"""The names that a log or a table gives to states and actions, and their rows in an env."""
 
 import ast
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def in_order(labels: pd.DataFrame) -> np.ndarray:
 
 def tupled(value: Any) -> Any:
     """With tuples in place of lists, arrays and dicts, so that it can be a key."""
-    if isinstance(value, np.ndarray | np.str_):
+    if isinstance(value, np.ndarray | np.str_) or hasattr(value, "detach"):
         value = value.tolist()
     elif isinstance(value, Mapping):
         value = [value[key] for key in sorted(value)]
@@ -98,24 +99,33 @@ class Places:
         return np.fromiter(map(self.find, labels), np.int64)
 
 
-def numbers_in(codec: Codec, labels: Sequence[Any], kind: str) -> np.ndarray:
-    """int64 [n]: each label's row or column in an env's tables, or NONE if it has none yet."""
+def numbers_in(codec: Codec, labels: Sequence[Any], whose: str) -> np.ndarray:
+    """int64 [n]: each label's row or column in an env's tables, or NONE if it has none yet.
+
+    `whose` says in an error what the labels are, such as "The log's state".
+    """
     if isinstance(codec.space, Labelled):
         return Places(codec.space.labels).find_all(labels)
-    numbers = np.empty(len(labels), np.int64)
-    for at, label in enumerate(labels):
+
+    @cache
+    def number(label: Any) -> int:
         try:
-            value = meaning(label)
+            value = label if isinstance(codec.space, Text) else meaning(label)
             if isinstance(value, tuple):
-                value = unflatten(codec.space, np.array(_flat(value), float))
-            numbers[at] = codec.encode_one(label if isinstance(codec.space, Text) else value)
+                value = unflatten(codec.space, np.array(flattened_label(value), float))
+            return codec.encode_one(value)
         except (TypeError, ValueError) as error:
             raise UsageError(
-                f"The log's {kind} {label!r} is not in the env's space, {codec.space}. Label the "
-                "log with the env's own observations and actions."
+                f"{whose} {label!r} is not in the env's space, {codec.space}. Use the env's own "
+                "observations and actions as labels."
             ) from error
+
+    numbers = np.fromiter(map(number, map(tupled, labels)), np.int64, len(labels))
     return np.where(numbers < codec.n_known, numbers, NONE)
 
 
-def _flat(value: Any) -> list[Any]:
-    return [n for part in value for n in _flat(part)] if isinstance(value, tuple) else [value]
+def flattened_label(label: Any) -> list[Any]:
+    """The single numbers or texts in a label that may have tuples within tuples."""
+    if not isinstance(label, tuple):
+        return [label]
+    return [single for part in label for single in flattened_label(part)]
