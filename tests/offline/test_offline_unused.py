@@ -67,6 +67,8 @@ def with_unrelated(log, seed):
         is_even=log.state % 2 == 0,
         signup=(pd.Timestamp("2020-01-01") + days)[episode if "episode" in log else slice(None)],
         hour=np.arange(size) % 24,
+        tags=[{each} for each in random.integers(3, size=size).tolist()],
+        ratio=np.where(random.random(size) < 0.5, np.inf, 2),
         version="1.2.3",
         note=None,
         line=np.arange(size),
@@ -170,6 +172,7 @@ def test_a_flag_inside_a_column_of_dicts(kind, tmp_path):
         with pytest.raises(UsageError, match=r"Column 'info\.cut'"):
             fit(log)
         assert answer(log, truncated="info.cut") == RIGHT
+        assert answer(log, ignore="info") == pytest.approx(answer(BARE))
 
 
 @pytest.mark.parametrize("kind", ["frame", "parquet"])
@@ -178,7 +181,7 @@ def test_a_long_log_is_judged_by_all_its_rows(kind, tmp_path):
     log = pd.DataFrame({"episode": at // 5, "state": at % 5, "reward": 1.0})
     late = (at % 5 == 4) & (at > 25_000)
     with pytest.raises(UsageError, match="Column 'late'"):
-        fit(saved_as(kind, with_unrelated(log, 0).assign(late=late), tmp_path))
+        fit(saved_as(kind, with_unrelated(log, 0).assign(tags="", late=late), tmp_path))
     log = log.assign(early=(at % 5 == 4) | (at > 25_000))
     assert fit(saved_as(kind, log, tmp_path), gamma=1).value(0) == 5
 
@@ -259,6 +262,13 @@ def test_a_time_under_another_name(times):
         assert answer(disordered, time="wann") == pytest.approx(answer(BARE))
 
 
+def test_a_reversed_log_without_episodes():
+    log = BARE.drop(columns="episode").assign(terminated=ENDED, truncated=CUT, wann=WHEN)[::-1]
+    with pytest.raises(UsageError, match="time='wann'"):
+        fit(log)
+    assert answer(log, time="wann") == RIGHT
+
+
 def test_many_episodes_of_the_greatest_length_suggest_a_time_limit():
     log = pd.DataFrame({"episode": np.arange(8).repeat([20] * 6 + [3, 9]), "state": 0, "reward": 1})
     with pytest.raises(UsageError, match=r"time_limit=20.*ends='terminated'"):
@@ -322,6 +332,6 @@ def test_an_encoding_that_is_a_close_call_is_asked_about(tmp_path):
     log.assign(action="go", reward=1).to_csv(
         path := tmp_path / "log.csv", encoding="cp1252", index=False
     )
-    with pytest.raises(UsageError, match="encoding=.*España"):
+    with pytest.raises(UsageError, match=r"encoding=.*España"):
         fit(path)
     assert fit(path, encoding="cp1252").states == ["España", "niño"]

@@ -164,7 +164,7 @@ def times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
 
 
 def partial_times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
-    """Each way of reading the cells as times, the fullest first: ranks [N], or NaN where it fails.
+    """Each way of reading the cells as times, the fullest first: ranks [N], NaN if unread.
 
     There are two where a date such as 01/02/2024 could have its day or its month first.
     """
@@ -202,6 +202,6 @@ def require(good: np.ndarray, column: pd.Series, expected: str = "", meant: str 
     if not good.all():
         cell = column.iloc[[good.argmin()]]
         raise UsageError(
-            f"Column {column.name!r} {_content(cell)} in row {cell.index[0] + 1} (the first below the "
-            f"header is row 1). {meant or f'It must be {expected}'}."
+            f"Column {column.name!r} {_content(cell)} in row {cell.index[0] + 1} (the first below "
+            f"the header is row 1). {meant or f'It must be {expected}'}."
         )

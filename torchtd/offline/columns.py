@@ -99,11 +99,14 @@ class Columns:
         return [name for each in self._candidates(role, header) for name in each]
 
     def dismissed(self, header: list[Any]) -> list[Any]:
-        """The columns that `ignore` names."""
+        """The columns that `ignore` names. `info` stands for `info.cut` and the like too."""
+        dismissed = []
         for name in self.ignored:
-            if not _matches(header, name):
+            inside = [column for column in header if str(column).startswith(f"{name}.")]
+            if not (meant := _matches(header, name) + inside):
                 raise unknown("column to ignore", name, map(str, header))
-        return [column for name in self.ignored for column in _matches(header, name)]
+            dismissed += meant
+        return dismissed
 
     def recognised(self, row: Iterable[Any]) -> int:
         """How many of the roles have a column in `row`, if it is the header."""

@@ -16,7 +16,7 @@ _SAY_WHICH = "Say which with ends='terminated' or ends='truncated' (--ends)."
 
 
 def is_done(rows: Rows) -> bool:
-    """Whether the flag is like Gym's old `done`, which is also set where an episode is cut short."""
+    """Whether the flag is like Gym's old `done`, which is also set at a time limit."""
     return bool(re.search("done|finished|ended", plain(rows.found.get("terminated", [""])[0])))
 
 

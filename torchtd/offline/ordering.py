@@ -73,5 +73,5 @@ def require_order(rows: Rows, first: np.ndarray, linked: bool) -> bool:
 
 
 def _inside(between: np.ndarray, first: np.ndarray) -> np.ndarray:
-    """The steps, other than the `first` of an episode, that follow where `between` [N - 1] is set."""
+    """The steps that follow where `between` [N - 1] is set, but for each episode's `first`."""
     return np.setdiff1d(np.flatnonzero(between) + 1, first, assume_unique=True)

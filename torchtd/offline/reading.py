@@ -70,7 +70,7 @@ def read_log(source: Source, layout: Layout, skipped: Iterable[str], needs_order
     log = Log(
         first, state, action, reward, next_state, terminated.copy(), propensity, states, actions
     )
-    ordered = bool((last | ended | (next_state == np.roll(state, -1)))[:-1].all())
+    ordered = bool(((last | ended)[:-1] | (next_state[:-1] == state[1:])).all())
     if "time" in found and "time" not in columns.named:
         ordered = ordering.require_order(rows, first, ordered)
     unused.require_harmless(rows, columns, layout, log, ended, ordered)
@@ -107,7 +107,8 @@ def _without_blanks(rows: Rows) -> Rows:
     """Only the columns that are used, and the rows that have something in them."""
     frame = rows.frame[used := _used(rows)]
     leading = frame[rows.found.get("state", used)[0]]
-    blank = frame.iloc[np.flatnonzero(cells.distinct(leading)[0] == NONE)]
+    empty = leading.isna() if leading.dtype.kind in "iuf" else cells.distinct(leading)[0] == NONE
+    blank = frame.iloc[np.flatnonzero(empty)]
     for name in used:
         blank = blank[cells.distinct(blank[name])[0] == NONE]
     if len(blank) == len(frame):

@@ -84,11 +84,12 @@ def _found_in(frame: pd.DataFrame, columns: Columns, typed: bool = False) -> Row
         c for role in ("state", "action", "next_state") for c in columns.meant_for(role, header)
     }
     for at in np.flatnonzero(frame.dtypes == "O").tolist():
-        kinds = set(map(type, cells := frame.iloc[:, at].to_numpy()))
+        cells = frame.iloc[:, at].to_numpy()
+        kinds = {*map(type, cells[:: len(cells) // 1000 + 1])}
         if any(hasattr(kind, "detach") for kind in kinds):
             frame.isetitem(at, pd.Series(_without_tensors(cells)).array)
         elif dict in kinds and header[at] not in labels:
-            entries = pd.json_normalize([cell if type(cell) is dict else {} for cell in cells])
+            entries = pd.DataFrame([cell if type(cell) is dict else {} for cell in cells])
             frame = pd.concat([frame, entries.add_prefix(f"{header[at]}.")], axis="columns")
     return Rows(frame, columns.find(frame), list(frame), partial(_head, frame), typed, ".")
 
@@ -120,7 +121,8 @@ def _from_arrays(arrays: Mapping[Any, Any], columns: Columns) -> Rows:
 def _flattened(arrays: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     """With `info.cut` for {"info": {"cut": …}}. A dict from row numbers to cells is a column."""
     for name, each in arrays.items():
-        if isinstance(each, Mapping) and any(map(_is_sequence, each.values())) and 0 not in each:
+        is_group = isinstance(each, Mapping) and not any(str(key).isdigit() for key in each)
+        if is_group and any(map(_is_sequence, each.values())):
             yield from _flattened({f"{name}.{key}": part for key, part in each.items()})
         else:
             yield name, to_numpy(each) if hasattr(each, "detach") else each
@@ -269,7 +271,7 @@ def _require_one_spelling(rows: Rows, encoding: str, rivals: list[str]) -> Rows:
             if (other := label.encode(encoding).decode(rival, "replace")) != label:
                 raise UsageError(
                     f"The file does not say what its encoding is. Give encoding={encoding!r} "
-                    f"(--encoding) if it has the label {label!r}, or {rival!r} if that is {other!r}."
+                    f"(--encoding) if it has the label {label!r}, or {rival!r} for {other!r}."
                 )
     return rows
 

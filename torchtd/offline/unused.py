@@ -30,7 +30,7 @@ _NEARLY_ALL = 0.9
 _BY_CHANCE = 1e-3  # a coincidence that is less likely than this is taken for a pattern
 _ID = "(user|visitor|customer|client|session|patient|subject|player|game|trial|run|env).*|.*id"
 _PROBABILITY = "(action)?(log)?(p|pi|mu|prob|probs|probabilit(y|ies)|chance)"
-_DATE = r"\d[-/.:]\d|\d\W*[^\W\d]{3,}\W+\d"
+_DATE = r"\d:\d\d|\d[-/.]\d\d?[-/.]\d|\d{4}[-/]\d|\d\W*[^\W\d]{3,}\W+\d"
 _WEIGHT = "n|(sample)?weights?|counts?|freq(uency)?"
 
 
@@ -112,17 +112,22 @@ class _Column:
 
     def __init__(self, name: Any, column: pd.Series, steps: _Steps) -> None:
         self.name, self.cells, self.decimal = name, column.iloc[steps.row], steps.rows.decimal
-        self.codes, self.values = cells.distinct(self.cells)
+        try:
+            self.codes, self.values = cells.distinct(self.cells)
+        except TypeError:  # cells that cannot be hashed, such as sets
+            self.cells = self.cells.astype(str)
+            self.codes, self.values = cells.distinct(self.cells)
         self.is_status = len(self.values) <= _MOST_STATUSES
         self.sample = pd.Series(self.values[:_MOST_STATUSES])
         has_comma = self.sample.astype(str).str.contains(",").any()
         self._mark = "," if has_comma and self.decimal != "." else "."
-        self.is_text = bool(np.isnan(cells.numbers(self.sample, self._mark)).all())
+        self.is_text = not np.isfinite(cells.numbers(self.sample, self._mark)).any()
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """float64 [n], NaN where a cell is no number."""
-        return cells.numbers(self.cells, self._mark)
+        """float64 [n], NaN where a cell is no finite number."""
+        numbers = cells.numbers(self.cells, self._mark)
+        return np.where(np.isfinite(numbers), numbers, np.nan)
 
     def shown(self, codes: Any) -> list[Any]:
         return [None if code == NONE else self.values[[code]].tolist()[0] for code in codes]
@@ -159,7 +164,7 @@ def require_harmless(
                 suspicions = [check for check in checks if check(head, column)]
             if not suspicions:
                 continue
-            steps, column = whole, _Column(name, *rows.fetch([at], None), whole)
+            steps, column = whole, _Column(name, rows.fetch([at], None)[0], whole)
         for check in suspicions:
             if question := check(steps, column):
                 raise UsageError(
@@ -210,10 +215,8 @@ def _kinds_of_end(steps: _Steps, column: _Column) -> str | None:
     inside = np.unique(codes[~stops])
     marked, at_stops = assumed & ~np.isin(codes, inside), np.unique(codes[assumed])
     # Flags and status codes are small whole numbers, unlike a price or a final score.
-    if (
-        not column.is_text
-        and ((abs(column.numbers[marked]) > 9) | (column.numbers[marked] % 1 > 0)).any()
-    ):
+    numbers = np.zeros(0) if column.is_text else column.numbers[marked]
+    if ((abs(numbers) > 9) | (numbers % 1 > 0)).any():
         return None
     if np.count_nonzero(inside != NONE) > 1:  # several statuses of an episode that goes on
         is_mark = len(at_stops) > 1 and marked.sum() == assumed.sum()
@@ -227,7 +230,8 @@ def _kinds_of_end(steps: _Steps, column: _Column) -> str | None:
         return None
     return (
         f"holds {' or '.join(map(repr, column.shown(np.unique(codes[marked]))))} only at the last "
-        f"steps of episodes, so it may tell those that ended from those that were cut short. {_say_how(column)}"
+        "steps of episodes, so it may tell those that ended from those that were cut short. "
+        f"{_say_how(column)}"
     )
 
 
@@ -269,12 +273,9 @@ def _ends_of_samples(steps: _Steps, column: _Column) -> str | None:
 
 def _ids(steps: _Steps, column: _Column) -> str | None:
     """A label such as `user_id` that recurs, and changes inside what is taken for an episode."""
-    changes = (column.codes != np.roll(column.codes, -1))[steps.followed]
-    if (
-        re.fullmatch(_ID, plain(column.name))
-        and changes.any()
-        and len(column.values) < len(column.codes)
-    ):
+    changes = (column.codes != np.roll(column.codes, -1))[steps.followed].any()
+    recurs = len(column.values) < len(column.codes)
+    if changes and recurs and re.fullmatch(_ID, plain(column.name)):
         return (
             f"may tell the episodes apart. Give episode={column.name!r} (--episode) if so, or "
             "episode=() (--episode alone) if each row follows the one above."
@@ -284,7 +285,7 @@ def _ids(steps: _Steps, column: _Column) -> str | None:
 
 def _more_ends(steps: _Steps, column: _Column) -> str | None:
     """A mark that goes with the known ends of episodes, and is also found inside them."""
-    # Each row with a flag is a known end. So is a stop without one, if the mark is for those.
+    # The mark may be at every known stop, or only at those that have no flag.
     known = [steps.last, steps.last & ~steps.ended]
     return _splitting(
         steps, column, lambda marked: any(_goes_with(k[:-1], marked[:-1]) for k in known)
@@ -294,15 +295,14 @@ def _more_ends(steps: _Steps, column: _Column) -> str | None:
 def _restarts(steps: _Steps, column: _Column) -> str | None:
     """A mark after which the log is nearly always back in a state where episodes begin."""
 
-    def restarts(marked: np.ndarray) -> bool:
-        inside = marked[steps.followed]
-        return _goes_with(inside, steps.restarts[steps.followed])
-
-    return _splitting(steps, column, restarts)
+    inside = steps.followed
+    return _splitting(
+        steps, column, lambda marks: _goes_with(marks[inside], steps.restarts[inside])
+    )
 
 
 def _time_limit(steps: _Steps, column: _Column) -> str | None:
-    """A mark that always comes the same number of steps after an episode's start or the last mark."""
+    """A mark that always comes the same number of steps after the previous stop."""
 
     def is_periodic(marked: np.ndarray) -> bool:
         stops = np.flatnonzero(marked | steps.last)
@@ -315,7 +315,9 @@ def _time_limit(steps: _Steps, column: _Column) -> str | None:
 
 def _any_flag(steps: _Steps, column: _Column) -> str | None:
     """Where only time-outs are marked, any flag that is set at single steps may be `terminated`."""
-    if len(column.values) > 2:
+    # If episodes ended between the time-outs, those would not be evenly spaced.
+    spacing = steps.length[steps.ended]
+    if len(column.values) > 2 or (len(spacing) > 1 and not np.ptp(spacing)):
         return None
     marked = column.codes != np.bincount(column.codes + 1).argmax() - 1
     if marked.any() and (marked & np.roll(marked, -1)).sum() < marked.sum() / 2:
@@ -324,8 +326,10 @@ def _any_flag(steps: _Steps, column: _Column) -> str | None:
 
 
 def _splitting(steps: _Steps, column: _Column, ends: Callable[[np.ndarray], bool]) -> str | None:
-    """The question, if some way to read ends of episodes from a column gives marks [n] that `ends`."""
+    """Try each way to read stops from a column: `ends` says whether its marks [n] convince."""
     codes, name, followed = column.codes, column.name, steps.followed
+    if not followed.any():
+        return None
     changes = codes != np.roll(codes, -1)
     readings: list[tuple[np.ndarray, str]] = []
     begins = "Give episode={!r} (--episode COLUMN=VALUE) if episodes begin at that value."
@@ -388,18 +392,19 @@ def _probabilities(steps: _Steps, column: _Column) -> str | None:
 
 def _counts(steps: _Steps, column: _Column) -> str | None:
     """Weights, in a table that lists each outcome of a state and action once."""
-    if column.is_text or not (column.numbers >= 0).all() or len(steps.at) == steps.pair.max() + 1:
+    if column.is_text or (column.numbers < 0).any() or len(column.values) < 2:
         return None
-    outcome = _groups(steps.transition, pd.factorize(steps.log.reward[steps.at])[0])
-    if outcome.max() + 1 < len(outcome) or _determines(steps.pair, column.codes):
+    size, rewards = len(steps.at), pd.factorize(steps.log.reward[steps.at])[0]
+    if _groups(steps.transition, rewards).max() + 1 < size:
         return None
-    # Rewards that all differ make any log's rows differ. A table is also in order of its states.
-    is_table = steps.transition.max() + 1 == len(outcome) and (
-        np.count_nonzero(np.diff(steps.state)) == len(np.unique(steps.state)) - 1
-        or np.count_nonzero(np.diff(steps.pair)) == steps.pair.max()
+    # Rewards that all differ make any log's rows differ. A table is also grouped by state.
+    is_table = (steps.transition.max() + 1 == size or rewards.max() < size / 2) and any(
+        np.count_nonzero(np.diff(key)) == len(np.unique(key)) - 1
+        for key in (steps.state, steps.pair)
     )
-    counts_rows = (np.diff(column.numbers) == 1).all()
-    if not (re.fullmatch(_WEIGHT, plain(column.name)) or (is_table and not counts_rows)):
+    is_feature = _determines(steps.pair, column.codes) or (np.diff(column.numbers) == 1).all()
+    is_named = re.fullmatch(_WEIGHT, plain(column.name)) and steps.last.mean() > 0.5
+    if not (is_named or (is_table and not is_feature)):
         return None
     return (
         "may say how often each row happened, as no two rows are alike. fit takes each row for one "
@@ -461,8 +466,15 @@ def _another_order(steps: _Steps, column: _Column) -> str | None:
     if not falls or not all(each.any() for each in falls):
         return None
     is_time, falling = is_date or _counts_steps(steps, column.numbers), falls[0].mean()
-    # Flags at the ends show that the rows are neither reversed nor shuffled, but for a few.
-    if not ((is_time and falling < 0.25) if steps.flags_come_last else (is_time or falling == 1)):
+    if "episode" not in steps.rows.found:
+        # Such a log may be reversed. Dates that go up as often as down are of something else.
+        is_reversed = (is_date and falling > 0.75) or (falling == 1 and not steps.flags_come_last)
+        is_suspect = is_reversed or (is_time and falling < 0.25)
+    elif steps.flags_come_last:  # so the rows are neither reversed nor shuffled, but for a few
+        is_suspect = is_time and falling < 0.25
+    else:
+        is_suspect = is_time or falling == 1
+    if not is_suspect:
         return None
     return (
         f"may be a time, and the rows are not in its order. Give time={column.name!r} (--time) to "
