@@ -45,6 +45,7 @@ def saved(tmp_path):
         "Exported steps\n\n" + CLEAN,
         "Exported steps,,,,,\n,,,,,\nBy episode,,,,,\n" + CLEAN,
         CLEAN.replace(",", ", "),
+        CLEAN.replace("1,007", "1,007\0\0"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").replace("false", "no").replace("end", "(1, 2, 3, 4, 5, 6, 7, 8)"),
     ],

@@ -49,7 +49,10 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
 
 
 def _tidy(cell: Any) -> Any:
-    return unicodedata.normalize("NFC", cell.strip()) or None if isinstance(cell, str) else cell
+    if not isinstance(cell, str):
+        return cell
+    # Fixed-width exports pad text with NULs.
+    return unicodedata.normalize("NFC", cell.rstrip("\0").strip()) or None
 
 
 def unify(labels: pd.Index, name: Hashable) -> tuple[np.ndarray, pd.Index]:

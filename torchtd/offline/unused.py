@@ -219,7 +219,8 @@ def _kinds_of_end(steps: _Steps, column: _Column) -> str | None:
     if ((abs(numbers) > 9) | (numbers % 1 > 0)).any():
         return None
     if np.count_nonzero(inside != NONE) > 1:  # several statuses of an episode that goes on
-        is_mark = len(at_stops) > 1 and marked.sum() == assumed.sum()
+        recurs = len(column.values) <= len(codes) / 2
+        is_mark = recurs and len(at_stops) > 1 and marked.sum() == assumed.sum()
     else:
         # A rare flag may fall on last steps by chance. And beside a `truncated` column, one that
         # is set at every other stop only confirms what is assumed.
