@@ -49,7 +49,10 @@ def distinct(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
 
 
 def _tidy(cell: Any) -> Any:
-    return unicodedata.normalize("NFC", cell.strip()) or None if isinstance(cell, str) else cell
+    if not isinstance(cell, str):
+        return cell
+    # Fixed-width exports pad text with NULs.
+    return unicodedata.normalize("NFC", cell.rstrip("\0").strip()) or None
 
 
 def unify(labels: pd.Index, name: Hashable) -> tuple[np.ndarray, pd.Index]:
@@ -164,7 +167,7 @@ def times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
 
 
 def partial_times(column: pd.Series, decimal: str | None) -> list[np.ndarray]:
-    """Each way of reading the cells as times, the fullest first: ranks [N], or NaN where it fails.
+    """Each way of reading the cells as times, the fullest first: ranks [N], NaN if unread.
 
     There are two where a date such as 01/02/2024 could have its day or its month first.
     """
@@ -202,6 +205,6 @@ def require(good: np.ndarray, column: pd.Series, expected: str = "", meant: str 
     if not good.all():
         cell = column.iloc[[good.argmin()]]
         raise UsageError(
-            f"Column {column.name!r} {_content(cell)} in row {cell.index[0] + 1} (the first below the "
-            f"header is row 1). {meant or f'It must be {expected}'}."
+            f"Column {column.name!r} {_content(cell)} in row {cell.index[0] + 1} (the first below "
+            f"the header is row 1). {meant or f'It must be {expected}'}."
         )
