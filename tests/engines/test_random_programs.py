@@ -134,6 +134,7 @@ def test_a_mask_is_read_from_the_right_register():
 def test_long_rows_match_when_rolled(seed, monkeypatch):
     monkeypatch.setattr(rolling, "LONGEST_UNROLLED", 4)
     monkeypatch.setattr(rolling, "_PIECE", 2)
+    monkeypatch.setattr(rolling, "_MOST_READ_PARTS", [8, 0][seed % 2])
     assert_same(seed, "numba", n_envs=[19, 5][seed % 10 > 0], width=7 - (seed < 33))
 
 

@@ -28,7 +28,7 @@ def step_together(simulator, states, actions, real):
     dynamics, streams = SimulatedDynamics(simulator, memory), Streams(memory, np.zeros(1, "u8"))
     my = memory.registers(step=torch.int64, action=torch.int32, reward=real, ended=torch.bool)
     seen = memory.table("seen", 1, simulator.observation_space.shape[0], torch.float64)
-    tensors = [registers[0]["value"] for registers in dynamics.state.values()]
+    tensors = [variable.cells[0]["value"] for variable in dynamics.state.values()]
     for tensor, column in zip((*tensors, my["action"]), (*states.T, actions), strict=True):
         tensor.copy_(torch.tensor(column))
 

@@ -112,7 +112,7 @@ MISTAKES = {
     "pay's axis 0 is outside 0 to 3": lambda self, action: self.pay[action * 2**30, 0, 0],
     "pay's axis 1 is outside 0 to 1": lambda self, action: self.pay[0, -action, 0],
     "axis 2 is not a 32-bit": lambda self, action: self.pay[0, 0, action / (action - action)],
-    "x is not a 32-bit integer": lambda self, action: setattr(self, "x", action / 2) or 0,
+    "x is not a 64-bit integer": lambda self, action: setattr(self, "x", action / 2) or 0,
     "poisson's mean": lambda self, action: self.random.poisson(-action),
 }
 

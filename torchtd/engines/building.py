@@ -6,6 +6,7 @@ import torch
 
 from torchtd.engines.kernel import Kernel
 from torchtd.engines.rolling import rolled
+from torchtd.engines.unroll import is_bulky
 from torchtd.ops import Memory, Program, Value, record
 from torchtd.ops.memory import Home
 
@@ -34,7 +35,7 @@ def code_for(program: Program, n_envs: int, engine: str) -> str:
     if engine == "numba":
         from torchtd.engines import llvm_code, numba_engine
 
-        lanes = numba_engine.lanes_for(n_envs)
+        lanes = 1 if is_bulky(short) else numba_engine.lanes_for(n_envs)
         return str(llvm_code.translate(short, lanes, 32))
     from torchtd.engines import torch_engine, triton_code
 

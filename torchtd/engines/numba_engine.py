@@ -19,6 +19,8 @@ import torch
 from torchtd import ops
 from torchtd.engines.kernel import Kernel, Launch
 from torchtd.engines.llvm_code import translate
+from torchtd.engines.unroll import is_bulky
+from torchtd.engines.waiting import noticing_if_slow
 from torchtd.files import write_atomically
 from torchtd.ops import Program
 from torchtd.parallel import hold_across_forks, on_threads
@@ -38,7 +40,7 @@ class NumbaKernel(Kernel):
         program, n_envs = self.program, self.n_envs
         sizes = [0 if table.shared else table.rows * table.width for table in program.tables]
         with _compiling:
-            lanes = lanes_for(n_envs)
+            lanes = 1 if is_bulky(program) else lanes_for(n_envs)
             offset_bits = 32 if max(sizes, default=0) * lanes <= MOST_NARROW_OFFSET else 64
             key = f"{program.fingerprint()}-{lanes}-{offset_bits}"
             if key not in _compiled:
@@ -111,6 +113,7 @@ def _load(
     return owner, ctypes.CFUNCTYPE(None)(owner.get_function_address("run"))
 
 
+@noticing_if_slow("Compiling a large program. Later runs will find it in the cache.")
 def compile_program(
     program: Program, lanes: int, offset_bits: int, machine: llvm.TargetMachine
 ) -> bytes:

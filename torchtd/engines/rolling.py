@@ -6,7 +6,7 @@ minutes. Here a long row is never held: each piece is worked out again where it 
 
 import itertools
 import math
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -31,6 +31,7 @@ from torchtd.ops.tape import Node, Op, current_tape
 
 LONGEST_UNROLLED = 48
 _PIECE = 8
+_MOST_READ_PARTS = 8
 
 
 def rolled(program: Program, n_envs: int, device: torch.device) -> Program:
@@ -48,8 +49,8 @@ def rolled(program: Program, n_envs: int, device: torch.device) -> Program:
 
 class _Roller:
     def __init__(self, program: Program, memory: Memory) -> None:
-        self.memory, self.parts = memory, _long_parts(program)
-        self.overwritten = _overwritten(program, self.parts)
+        self.memory, (self.parts, cuts) = memory, _long_parts(program)
+        self.to_keep = cuts | _overwritten(program, self.parts, cuts)
         self.copies: dict[Node, Value] = {}  # of all but the long rows
         self.kept: dict[Node, Table] = {}  # the long rows that cannot be worked out again
 
@@ -83,14 +84,14 @@ class _Roller:
         if row.op is Op.CONSTANT and len(set(map(repr, row.detail))) > 1:
             numbers = torch.tensor([row.detail], dtype=row.dtype, device="cpu")
             self.kept[row] = self.memory.shared(numbers.numpy(), row.dtype)
-        elif row.op is Op.STACK or row in self.overwritten:
+        elif row.op is Op.STACK or row in self.to_keep:
             table = self.memory.table(f"row{len(self.kept)}", 1, row.width, row.dtype)
             if row.op is Op.STACK:
                 for column, entry in enumerate(row.args):
                     table[0, column] = self.copies[entry]
             else:
                 self._store(row, table, constant(0, torch.int32))
-            self.kept[row] = table
+            self.kept[row], self.parts[row] = table, [row]
 
     def _store(self, row: Node, table: Table, index: Value) -> None:
         def store(piece: Value, first: Value, width: int) -> None:
@@ -101,7 +102,7 @@ class _Roller:
 
     def _reduced(self, node: Node) -> Value:
         row, op = node.args[0], node.op
-        if op is Op.COLUMN and row.op is Op.CUMSUM and node.detail == row.width - 1:
+        if op is Op.COLUMN and row in self._running_sums(row) and node.detail == row.width - 1:
             row, op = row.args[0], Op.ROW_SUM
         elif op in (Op.COLUMN, Op.PICK):
             index = self.copies[node.args[1]] if node.args[1:] else _whole(node.detail)
@@ -156,30 +157,43 @@ class _Roller:
         return pieces[row]
 
     def _running_sums(self, row: Node) -> list[Node]:
-        return [node for node in self.parts.get(row, []) if node.op is Op.CUMSUM]
+        return [
+            node
+            for node in self.parts.get(row, [])
+            if node.op is Op.CUMSUM and node not in self.kept
+        ]
 
 
-def _long_parts(program: Program) -> dict[Node, list[Node]]:
-    """For each long row, those that it is made of, in order, and last itself."""
+def _long_parts(program: Program) -> tuple[dict[Node, list[Node]], set[Node]]:
+    """For each long row, those that it is made of, in order, and last itself.
+
+    Also the rows to keep in a table, at which later rows' parts begin. Reading one entry works out
+    all of a row's parts, so a chain of rows that are each read would otherwise take quadratic code.
+    """
+    read = {node.args[0] for node in walk(program.nodes) if node.op in (Op.COLUMN, Op.PICK)}
     parts: dict[Node, list[Node]] = {}
+    cuts: set[Node] = set()
     for node in filter(_is_long, walk(program.nodes)):
-        parts[node] = [*dict.fromkeys(p for arg in node.args for p in parts.get(arg, [])), node]
-    return parts
+        earlier = (p for arg in node.args for p in ([arg] if arg in cuts else parts.get(arg, [])))
+        parts[node] = [*dict.fromkeys(earlier), node]
+        if node.op is not Op.STORE and len(read.intersection(parts[node])) > _MOST_READ_PARTS:
+            cuts.add(node)
+    return parts, cuts
 
 
-def _overwritten(program: Program, parts: dict[Node, list[Node]]) -> set[Node]:
+def _overwritten(program: Program, parts: dict[Node, list[Node]], cuts: set[Node]) -> set[Node]:
     """The long loads whose table may change before their last use."""
-    loaded: set[Node] = set()
+    loaded: dict[Table, list[Node]] = defaultdict(list)
     changed: set[Node] = set()
     found: set[Node] = set()
     for node in walk(program.nodes):
-        if not _is_long(node) or node.op is Op.STORE:
+        if not _is_long(node) or node.op is Op.STORE or node in cuts:
             found.update(*(changed.intersection(parts.get(arg, [])) for arg in node.args))
         # A loop's later turns follow all of its stores.
-        tables = [] if node.op is Op.WHEN else touched([node], Op.STORE)
-        changed.update(load for load in loaded if load.detail in tables)
+        for table in [] if node.op is Op.WHEN else touched([node], Op.STORE):
+            changed.update(loaded.pop(table, []))
         if node.op is Op.LOAD and _is_long(node):
-            loaded.add(node)
+            loaded[node.detail].append(node)
     return found
 
 

@@ -8,8 +8,27 @@ from typing import Any
 
 import torch
 
+from torchtd.engines.rolling import LONGEST_UNROLLED
 from torchtd.ops.memory import Register, Table
+from torchtd.ops.program import Program, walk
 from torchtd.ops.tape import Node, Op
+
+_MOST_VECTOR_REGISTERS, _MOST_VECTOR_ROW_ACCESSES = 96, 48
+
+
+def is_bulky(program: Program) -> bool:
+    """Whether it has so much state that scalar code is better than one learner to a SIMD lane.
+
+    Vector code would spill its registers and reach into long rows once for each lane, so it would
+    run little faster and take many times as long to compile.
+    """
+    registers = [each for each in program.written if isinstance(each, Register)]
+    tables = [node.detail for node in walk(program.nodes) if node.op in (Op.LOAD, Op.STORE)]
+    return (
+        sum(register.tensor is not None for register in registers) > _MOST_VECTOR_REGISTERS
+        or sum(table.rows == 1 and table.width > LONGEST_UNROLLED for table in tables)
+        > _MOST_VECTOR_ROW_ACCESSES
+    )
 
 
 class Unroller(abc.ABC):

@@ -14,6 +14,7 @@ from torchtd.errors import UsageError, unknown
 from torchtd.ops.distributions import Random
 
 _Env: Any = gymnasium.Env  # hidden from type checkers, as subclasses write other signatures
+_FLOAT_DTYPES = ("float64", "float32", "run")
 _BOOKKEEPING = ("_kernels", "_elapsed", "_np_random", "_np_random_seed")
 
 
@@ -25,7 +26,10 @@ class Simulator(_Env):
     From outside it is an ordinary Gymnasium env, whose state can be read and set as attributes.
 
     Attributes:
-        state: Each name's type: float, int or bool, or for a row a list such as `[int] * 9`.
+        state: Each name's type: float, int or bool, np.float32 or np.int32, or for a row a list
+            such as `[int] * 9`.
+        float_dtype: What its floats are: "float64" as in Python, "float32", or "run" for the
+            dtype of the run, which a subclass does not inherit.
         parameters: Each name's default. They are keywords and attributes, and one that is given
             as a sequence has entry i for learner i.
         time_limit: The steps after which an episode is truncated, if any.
@@ -36,6 +40,7 @@ class Simulator(_Env):
 
     state: Mapping[str, Any] = {}
     parameters: Mapping[str, float] = {}
+    float_dtype = "float64"
     time_limit: int | None = None
     bins: Any = None
     defaults: Mapping[str, Any] = {}
@@ -55,6 +60,10 @@ class Simulator(_Env):
             )
         for name in {*cls.state, *cls.parameters} & {*dir(Simulator), "random"}:
             raise UsageError(f"{cls.__name__}'s state and parameters cannot be called {name}.")
+        if cls.float_dtype not in _FLOAT_DTYPES:
+            raise unknown("float_dtype", cls.float_dtype, _FLOAT_DTYPES)
+        if cls.float_dtype == "run" and "float_dtype" not in vars(cls):
+            cls.float_dtype = "float64"  # only its parent is known to be right in float32
         for name, default in vars(cls).get("parameters", {}).items():
             setattr(cls, name, default)
 

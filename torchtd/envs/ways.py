@@ -80,10 +80,10 @@ def of_known(
     else:
         # A copy, since a run is scored later, and the user may have edited theirs by then.
         simulator, n_learners = copy.deepcopy(known), known.n_learners
-        actions, signature = (
-            action_codec(known.action_space),
-            digest(trust.fingerprint(known)),
-        )
+        from torchtd.envs.simulated.signature import TRANSCRIBED, is_built_in
+
+        actions = action_codec(known.action_space)
+        signature = digest(trust.fingerprint(known)) + ("" if is_built_in(known) else TRANSCRIBED)
         observations = Codec(known.observation_space, bins) if wishes.tabular else actions
     return ResolvedEnv(
         name,

@@ -19,22 +19,26 @@ from torchtd.ops.maths import (
     with_sign_of,
 )
 from torchtd.ops.memory import variables
+from torchtd.ops.tape import operation
 from torchtd.ops.value import Operand, Value, as_value, common_dtype, constant, where
 
 _PLACES = 1200  # binary places of π, enough for the largest float64
 _DIGIT = 24  # bits of 1 / 2π that are multiplied at once
 
 
+@operation
 def sin(x: Operand) -> Value:
     """The sine of an angle of any size."""
     return _sine(as_real(x), 0)
 
 
+@operation
 def cos(x: Operand) -> Value:
     """The cosine of an angle of any size."""
     return _sine(as_real(x), 1)
 
 
+@operation
 def atan2(y: Operand, x: Operand) -> Value:
     """The angle of the point (x, y), from −π to π."""
     dtype = common_dtype(y, x, 0.5)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtd.checks import MOST
 from torchtd.ops import Memory, Table, Value, constant, where
 from torchtd.ops.faults import Faults
+from torchtd.ops.ranges import Range, hull
+from torchtd.ops.tape import operation
 
 
 class Readable(np.ndarray):
@@ -34,7 +35,7 @@ class Arrays:
 
     def __init__(self, memory: Memory, faults: Faults) -> None:
         self.memory, self.faults = memory, faults
-        self.tables: dict[tuple, tuple[np.ndarray, Table]] = {}
+        self.tables: dict[tuple, tuple[np.ndarray, Table, Range]] = {}
 
     def readable(self, name: str, array: np.ndarray) -> Readable:
         view = array.view(Readable)
@@ -42,6 +43,7 @@ class Arrays:
         view.read = lambda array, index: self._read(name, array, index)
         return view
 
+    @operation
     def _read(self, name: str, array: np.ndarray, index: tuple) -> Value:
         """One entry, or a row if the last axis has no index."""
         left = array.shape[len(index) :]
@@ -58,17 +60,22 @@ class Arrays:
             else:
                 part = range(size)[part]
             place = place * size + part
-        return self._table(array, sum(left) or 1)[place]
+        table, entries = self._table(name, array, sum(left) or 1)
+        return table[place].within(*entries)
 
-    def _table(self, array: np.ndarray, width: int) -> Table:
+    def _table(self, name: str, array: np.ndarray, width: int) -> tuple[Table, Range]:
+        """Its copy on the device, and the range of its entries if they are whole."""
         key = array.ctypes.data, array.shape, array.strides, array.dtype, width
         if key not in self.tables:
-            dtype = torch.bool if array.dtype == bool else self.memory.real
+            dtype, entries = torch.bool if array.dtype == bool else self.memory.real, Range(0, 1)
             if array.dtype.kind in "iu":
-                dtype = torch.int32 if -MOST <= array.min() <= array.max() <= MOST else torch.int64
+                entries = hull(int(array.min()), int(array.max()))
+                if not entries.fits(torch.int64):
+                    raise OverflowError(f"{name} has a number past 64 bits; make it a float array")
+                dtype = torch.int32 if entries.fits(torch.int32) else torch.int64
             # The array is kept so that no other can take its address.
-            self.tables[key] = array, self.memory.shared(array.reshape(-1, width), dtype)
-        return self.tables[key][1]
+            self.tables[key] = array, self.memory.shared(array.reshape(-1, width), dtype), entries
+        return self.tables[key][1:]
 
 
 class Ladder:

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from torchtd.ops.memory import variables
-from torchtd.ops.tape import Node, Op, current_tape
-from torchtd.ops.value import Operand, Value, constant, single
+from torchtd.ops.tape import Node, Op, current_tape, intercepted_by, operation
+from torchtd.ops.value import Operand, Value, single
 
 
 def when(condition: Operand, rare: bool = False) -> AbstractContextManager[None]:
@@ -18,9 +18,7 @@ def when(condition: Operand, rare: bool = False) -> AbstractContextManager[None]
 
     `rare` is a hint that jumping over the block usually beats masking it.
     """
-    return current_tape().inside(
-        Node(Op.WHEN, (single(condition, torch.bool).node,), detail=bool(rare))
-    )
+    return current_tape().inside(_conditional(Op.WHEN, condition, bool(rare)))
 
 
 @contextmanager
@@ -30,19 +28,25 @@ def repeat_while(condition: Callable[[], Value], together: bool = False) -> Iter
     `together` is a hint that learners take about as many turns, so that masking beats parting.
     """
     tape = current_tape()
-    loop = Node(Op.WHILE, (single(condition(), torch.bool).node,), detail=together)
-    with tape.inside(loop):
+    with tape.inside(_conditional(Op.WHILE, condition(), together)):
         yield
-        tape.append(Node(Op.AGAIN, (single(condition(), torch.bool).node,)))
+        tape.append(_conditional(Op.AGAIN, condition()))
+
+
+@operation
+def _conditional(op: Op, condition: Operand, hint: bool | None = None) -> Node:
+    return Node(op, (single(condition, torch.bool).node,), detail=hint)
 
 
 @contextmanager
 def counting(count: Operand, together: bool = False) -> Iterator[Value]:
     """Run this block for 0, 1, … `count` - 1, in order."""
-    loop = variables(turn=constant(0, torch.int32))
+    with intercepted_by(None):  # the counter needs neither 64 bits nor a check
+        loop = variables(turn=0)
     with repeat_while(lambda: loop.turn < count, together):
         yield loop.turn
-        loop.turn += 1
+        with intercepted_by(None):
+            loop.turn += 1
 
 
 @contextmanager

@@ -25,7 +25,8 @@ from torchtd.ops import (
 )
 from torchtd.ops.arrays import Ladder
 from torchtd.ops.faults import Faults
-from torchtd.ops.maths import polynomial
+from torchtd.ops.maths import as_real, polynomial
+from torchtd.ops.tape import intercepted_by, operation
 from torchtd.ops.value import as_value
 
 _LARGE_MEAN = 10  # from here on, counts come from rejection and not from adding up chances
@@ -39,20 +40,26 @@ class Random:
     def __init__(self, numbered: Callable[[Value], Value], memory: Memory, faults: Faults) -> None:
         """`numbered(n)` is the 32 random bits of this step's draw n."""
         self._numbered, self._memory, self._faults = numbered, memory, faults
-        self._my = variables(drawn=constant(0, torch.int32))
+        with intercepted_by(None):
+            self._my = variables(drawn=0)
 
+    @operation
     def uniform(self, low: Operand = 0.0, high: Operand = 1.0) -> Value:
         """A number from `low` up to `high`."""
         real = self._memory.real
         share = self._fine() if real == torch.float64 else (self._bits() >> 8).to(real) * 2.0**-24
+        # The difference of two integers could wrap.
+        low, high = (as_real(end) if isinstance(end, Value) else end for end in (low, high))
         return low + (high - low) * share
 
+    @operation
     def normal(self, mean: Operand = 0.0, std: Operand = 1.0) -> Value:
         """A normal number, by Box and Muller's transform."""
         self._faults.require(std >= 0, "normal's std is negative")
         radius = sqrt(-2 * log((1 - self._fine()).to(self._memory.real)))
         return mean + std * radius * cos(self.uniform(-math.pi, math.pi))
 
+    @operation
     def integer(self, low: Value | int, high: Value | int | None = None) -> Value:
         """A whole number from `low` to `high` - 1, or with one argument from 0 to `low` - 1."""
         ends = (0, low) if high is None else (low, high)
@@ -60,8 +67,10 @@ class Random:
         self._faults.require(first < last, "integer has no number to choose from")
         count = last - first
         scaled = self._unsigned() * count + ((self._unsigned() * count) >> 32)
-        return (first + (scaled >> 32)).to(torch.int32)
+        drawn = (first + (scaled >> 32)).to(torch.int32)
+        return drawn.within(first.range.low, max(last.range.high - 1, first.range.low))
 
+    @operation
     def categorical(self, weights: Value | Sequence[Operand] | np.ndarray) -> Value:
         """An index into `weights`, with chances in proportion to them."""
         complaint = "categorical's weights must be finite, not negative, and not all zero"
@@ -77,6 +86,7 @@ class Random:
         self._faults.require(((-row).max() <= 0) & (total > 0) & (total < math.inf), complaint)
         return (running < share * total).sum()
 
+    @operation
     def poisson(self, mean: Operand) -> Value:
         """A count of independent events, of which `mean` are expected."""
         rate = as_value(mean, torch.float64)
@@ -89,6 +99,7 @@ class Random:
         many = self._reject(large, hat, MOST, lambda k: k * log(rate) - rate - _log_factorial(k))
         return where(large, many, few)
 
+    @operation
     def binomial(self, trials: Operand, chance: Operand) -> Value:
         """How many of `trials` succeed, if each does with `chance`."""
         whole = self._faults.whole(trials, "binomial's trials")

@@ -10,7 +10,7 @@ import torch
 
 from torchtd.ops.control import repeat_while
 from torchtd.ops.memory import variables
-from torchtd.ops.tape import Op, current_tape
+from torchtd.ops.tape import Op, current_tape, operation
 from torchtd.ops.value import (
     Operand,
     Value,
@@ -41,11 +41,13 @@ _LN2_HEAD, _LN2_TAIL = 0.693359375, -2.1219444005469058e-4
 _MOST_MULTIPLIED = 64
 
 
+@operation
 def sqrt(x: Operand) -> Value:
     """√x, and NaN below 0."""
     return primitive(Op.SQRT, as_real(x))
 
 
+@operation
 def floor(x: Operand) -> Value:
     """The largest whole number that is not above `x`, in the dtype of `x`."""
     x = as_value(x, common_dtype(x))
@@ -58,6 +60,7 @@ def floor(x: Operand) -> Value:
     return where(abs(x) < whole, where(nearest > x, nearest - 1, nearest), x)
 
 
+@operation
 def exp(x: Operand) -> Value:
     """eˣ."""
     x = as_real(x)
@@ -74,12 +77,14 @@ def exp(x: Operand) -> Value:
     return result
 
 
+@operation
 def flushed_exp(x: Value) -> Value:
     """eˣ, but 0 where that is nearly subnormal, since processors are slow on such numbers."""
     vanishes = x < -(FORMATS[x.dtype].bias - 2) * math.log(2)
     return where(vanishes, 0, exp(where(vanishes, 0, x)))
 
 
+@operation
 def log(x: Operand) -> Value:
     """ln x: −inf at 0, and NaN below it."""
     x = as_real(x)
@@ -97,6 +102,7 @@ def log(x: Operand) -> Value:
     return where(x > 0, result, where(x == 0, constant(-math.inf, x.dtype), math.nan))
 
 
+@operation
 def power(x: Operand, exponent: Operand) -> Value:
     """`x` to the power `exponent`, and NaN for a negative `x` unless the exponent is whole."""
     x = as_real(x)
@@ -106,6 +112,7 @@ def power(x: Operand, exponent: Operand) -> Value:
     return where(x < 0, where(floor(exponent) == exponent, signed, math.nan), size)
 
 
+@operation
 def raised(x: Operand, exponent: Operand) -> Value:
     """`x ** exponent`: by multiplying where that will do, and otherwise by `power` in float64."""
     if isinstance(x, Value) and not isinstance(exponent, Value):
@@ -123,6 +130,7 @@ def raised(x: Operand, exponent: Operand) -> Value:
     return where(exponent < 0, result, floor(result + 0.5)).to(current_tape().real)
 
 
+@operation
 def tanh(x: Operand) -> Value:
     """The hyperbolic tangent."""
     x = as_real(x)
@@ -132,11 +140,13 @@ def tanh(x: Operand) -> Value:
     return with_sign_of(x, grown / (grown + 2))
 
 
+@operation
 def quotient(a: Operand, b: Operand) -> Value:
     """`a // b`, as in NumPy: rounded down, and 0 for a whole number over 0."""
     return _divmod(a, b)[0]
 
 
+@operation
 def remainder(a: Operand, b: Operand) -> Value:
     """`a % b`, as in NumPy: exact, with the sign of `b`, and 0 for a whole number over 0."""
     rest = _divmod(a, b)[1]

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from torchtd.errors import UsageError
 from torchtd.ops.limits import free_host_memory
-from torchtd.ops.tape import Node, Op, current_tape
-from torchtd.ops.value import Operand, Value, as_value, single
+from torchtd.ops.tape import Node, Op, current_tape, operation
+from torchtd.ops.value import Operand, Value, as_value, common_dtype, single
 
 MAX_ENTRIES = 2**31 - 1  # in one learner's table, so that 32 bits can index it
 _SHORT_ROW = 8  # up to here, picking from a row at hand beats reading the entry again
@@ -61,6 +61,7 @@ class Table:
         if isinstance(fill, torch.Tensor) or fill:
             self.tensor[:, old.shape[1] :] = fill
 
+    @operation
     def __getitem__(self, index: Index) -> Value:
         tape = current_tape()
         row, *column = self._index(index)
@@ -70,6 +71,7 @@ class Table:
             return found[column[0].below(self.width)] if column else found
         return Value(tape.compute(Node(Op.LOAD, (row.node, column[0].node), self.dtype, 1, self)))
 
+    @operation
     def __setitem__(self, index: Index, value: Operand) -> None:
         place = self._index(index)
         width, value = self.width if len(place) == 1 else 1, as_value(value, self.dtype)
@@ -116,14 +118,19 @@ class Registers:
     def __init__(self, registers: dict[str, Register]) -> None:
         object.__setattr__(self, "_registers", registers)
 
+    @operation
     def __getattr__(self, name: str) -> Value:
         if name not in vars(self).get("_registers", ()):  # a copy asks before it has any
             raise AttributeError(name)
         register = self._registers[name]
         return Value(current_tape().compute(Node(Op.GET, (), register.dtype, 1, register)))
 
+    @operation
     def __setattr__(self, name: str, value: Operand) -> None:
         register = self._registers[name]
+        is_whole = register.tensor is None and not register.dtype.is_floating_point
+        if is_whole and common_dtype(value).is_floating_point:
+            raise TypeError(cannot_hold(register))
         args = (single(value, register.dtype).node,)
         current_tape().write(Node(Op.SET, args, register.dtype, 1, register))
 
@@ -137,12 +144,21 @@ class Registers:
         return iter(self._registers.values())
 
 
-def variables(**initial: Value) -> Registers:
-    """Registers for the length of one step, which is how a loop carries a result out."""
-    local = Registers({name: Register(name, value.dtype) for name, value in initial.items()})
+@operation
+def variables(**initial: Operand) -> Registers:
+    """Registers for the length of one step, which is how a loop carries a result out.
+
+    Each keeps the type that it starts with: `x=0.0` holds floats, and `n=0` whole numbers.
+    """
+    local = Registers({name: Register(name, common_dtype(x)) for name, x in initial.items()})
     for name, value in initial.items():
         setattr(local, name, value)
     return local
+
+
+def cannot_hold(variable: Register) -> str:
+    held = "true or false" if variable.dtype == torch.bool else "whole numbers"
+    return f"the variable {variable.name} holds only {held}; start it at 0.0 to hold any number"
 
 
 class Memory:

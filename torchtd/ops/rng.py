@@ -13,7 +13,7 @@ import torch
 
 from torchtd.ops.maths import FORMATS, exp, log, polynomial
 from torchtd.ops.memory import Memory
-from torchtd.ops.tape import current_tape
+from torchtd.ops.tape import current_tape, operation
 from torchtd.ops.value import Operand, Value, as_value, constant
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -55,6 +55,7 @@ class Streams:
             own = self.key[name]
             own[which] = torch.from_numpy(half.astype(np.int32)).to(own)[which]
 
+    @operation
     def at(self, step: Value) -> "Draws":
         """The numbers of each learner's own `step`, an int64."""
         return current_tape().once((self, step.node), lambda: self._draws(step))
@@ -70,29 +71,35 @@ class Draw:
     def __init__(self, moment: Value, key: Value, real: torch.dtype) -> None:
         self._moment, self._key, self._real = moment, key, real
 
+    @operation
     def bits(self) -> Value:
         """An int32 that is equally likely to be any."""
         return _mix(self._moment ^ self._key)
 
+    @operation
     def uniform(self) -> Value:
         """A multiple of 2⁻²⁴ in [0, 1)."""
         return _uniform(self.bits(), self._real)
 
+    @operation
     def integer(self, count: Operand) -> Value:
         """An int32 from 0 to `count` - 1, for a `count` from 1 to 2³¹ - 1."""
         scaled = (self.bits().to(torch.int64) + 2**31) * as_value(count, torch.int64)
         drawn = (scaled >> 32).to(torch.int32)
         return drawn.below(count) if isinstance(count, int) and 0 < count < 2**31 else drawn
 
+    @operation
     def normal(self) -> Value:
         """A standard normal number."""
         return _box_muller(self.uniform(), self.beside(1).uniform())
 
+    @operation
     def extra(self, index: Operand) -> "Draw":
         """A further, independent number for each whole `index`, such as the turn of a loop."""
         key = _mix(self._key + (as_value(index, torch.int32) + 1) * 0x7F4A7C15)
         return Draw(self.bits(), key, self._real)
 
+    @operation
     def beside(self, places: int | Sequence[int]) -> "Draw":
         """The number some `places` further on, or a row of them."""
         row = [places] if isinstance(places, int) else places
@@ -107,22 +114,27 @@ class Draws:
         self._first, self._real = Draw(moment, key, real), real
         self._bits = self._first.beside(list(Purpose)).bits()
 
+    @operation
     def bits(self, purpose: Purpose) -> Value:
         """An int32 that is equally likely to be any."""
         return self._bits[purpose]
 
+    @operation
     def uniform(self, purpose: Purpose) -> Value:
         """A multiple of 2⁻²⁴ in [0, 1)."""
         return _uniform(self._bits, self._real)[purpose]
 
+    @operation
     def normal(self) -> Value:
         """A standard normal number."""
         return _box_muller(self.uniform(Purpose.NOISE_SIZE), self.uniform(Purpose.NOISE_ANGLE))
 
+    @operation
     def for_env(self, index: Operand) -> Draw:
         """The env's own number `index`, which may differ by learner."""
         return self._first.beside(-1).extra(index)
 
+    @operation
     def for_learner(self, index: Operand) -> Draw:
         """The algorithm's own number `index`, which may differ by learner."""
         return self._first.beside(-2).extra(index)

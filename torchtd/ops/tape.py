@@ -1,15 +1,17 @@
 """The tape on which operations are recorded."""
 
 import enum
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -76,12 +78,21 @@ class Tape:
         self._known: ChainMap[tuple, Any] = ChainMap()
         self._in_reach: set[Node] = set()
         self.refusal: Exception | None = None  # one that a library may have swallowed
+        self.interceptor: Callable[..., Any] | None = None  # see `operation`
+        self.observers: dict[object, Any] = {}  # by owner; each has `before_append(node)`
         self._clock = 0
         self._loop_began = 0
         self._last_written: dict[object, int] = {}
 
+    @property
+    def depth(self) -> int:
+        """How many blocks are open."""
+        return len(self._known.maps) - 1
+
     def append(self, node: Node) -> Node:
         self.require_in_reach(*node.args)
+        for observer in self.observers.values():
+            observer.before_append(node)
         self.nodes.append(node)
         self._in_reach.add(node)
         return node
@@ -107,14 +118,17 @@ class Tape:
         made = self._known[key] = make()
         return made
 
+    def knows(self, key: tuple) -> bool:
+        return key in self._known
+
     def recall(self, node: Node) -> Node | None:
         return self._known.get(self._key(node))
 
     def write(self, node: Node) -> None:
         """Record a node that changes the table or register in its `detail`."""
+        self.append(node)
         self._clock += 1
         self._last_written[node.detail] = self._clock
-        self.append(node)
 
     @contextmanager
     def inside(self, block: Node) -> Iterator[None]:
@@ -147,3 +161,32 @@ def current_tape() -> Tape:
             "elsewhere, use math or NumPy"
         )
     return tape
+
+
+def operation(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a function that users' code can call, so that the tape's interceptor gets the call.
+
+    What the function itself calls is not intercepted, so its own integers wrap as they always do.
+    A simulator's signature has the function's name in it: renaming one refuses saved runs.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        interceptor = getattr(recording.get(None), "interceptor", None)
+        if interceptor is None:
+            return function(*args, **kwargs)
+        with intercepted_by(None):
+            return interceptor(function, *args, **kwargs)
+
+    return call
+
+
+@contextmanager
+def intercepted_by(interceptor: Callable[..., Any] | None) -> Iterator[None]:
+    """In this block an operation is `interceptor(function, *args)`, or with None just itself."""
+    tape = current_tape()
+    outside, tape.interceptor = tape.interceptor, interceptor
+    try:
+        yield
+    finally:
+        tape.interceptor = outside

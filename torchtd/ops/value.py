@@ -10,7 +10,8 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import torch
 
-from torchtd.ops.tape import Node, Op, current_tape
+from torchtd.ops.ranges import FULL_RANGES, Range, exact_range
+from torchtd.ops.tape import Node, Op, current_tape, operation
 
 Operand: TypeAlias = "Value | float"
 _NARROWEST_FIRST = (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64)
@@ -24,7 +25,7 @@ _REFLECTED = {
 
 
 def _operator(op: Op, reflected: bool = False) -> Callable[[Value, Any], Value]:
-    return lambda a, b: _binary(op, b, a) if reflected else _binary(op, a, b)
+    return lambda a, b: binary(op, b, a) if reflected else binary(op, a, b)
 
 
 def _composite(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
@@ -51,6 +52,7 @@ class Value:
 
     def __init__(self, node: Node, bound: int | None = None) -> None:
         self.node, self.dtype, self.width, self.bound = node, node.dtype, node.width, bound
+        self.range = FULL_RANGES.get(self.dtype, FULL_RANGES[torch.int64])  # of an integer
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, reflected=True)
     __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, reflected=True)
@@ -66,26 +68,31 @@ class Value:
     __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, reflected=True)
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
-        return _binary(Op.EQ, self, other)
+        return binary(Op.EQ, self, other)
 
+    @operation
     def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
         return ~(self == other)
 
+    @operation
     def __invert__(self) -> Value:
         return self ^ (True if self.dtype == torch.bool else -1)
 
+    @operation
     def __neg__(self) -> Value:
         return self * -1
 
     def __pos__(self) -> Value:
         return self
 
+    @operation
     def __abs__(self) -> Value:
         if not self.dtype.is_floating_point:
             return maximum(self, -self)
         bits = self.view(SAME_SIZE[self.dtype])
         return (bits & torch.iinfo(bits.dtype).max).view(self.dtype)
 
+    @operation
     def __rshift__(self, places: int) -> Value:
         """Shift zeros in from the left, whatever the sign."""
         if self.dtype not in SAME_SIZE.values() or not 0 <= places < 8 * self.dtype.itemsize:
@@ -131,6 +138,7 @@ class Value:
         held = f"one {kind}" if self.width == 1 else f"a row of {self.width} {kind}"
         return f"<{held} for each learner, not yet computed>"
 
+    @operation
     def to(self, dtype: torch.dtype, fits: bool = False) -> Value:
         """Convert. A fraction goes toward zero, to the nearest integer there is, and NaN to 0.
 
@@ -140,6 +148,8 @@ class Value:
             return self
         if dtype == torch.bool:
             return self != 0
+        if self.dtype == torch.int64 and dtype.is_floating_point and self.range.fits(torch.int32):
+            return self.to(torch.int32).to(dtype)  # for which more processors have an instruction
         cast = _apply(Op.CAST, (self,), dtype, self.width)
         if fits or dtype.is_floating_point or not self.dtype.is_floating_point:
             return cast
@@ -147,14 +157,25 @@ class Value:
         outside = where(self > 0, constant(most, dtype), where(self < 0, constant(~most, dtype), 0))
         return where(abs(self) < float(most + 1), cast, outside)
 
+    @operation
     def view(self, dtype: torch.dtype) -> Value:
         """The same bits, read as another dtype of the same size."""
         return _apply(Op.VIEW, (self,), dtype, self.width)
 
+    @operation
     def below(self, bound: int) -> Value:
         """Vouch that this is an index from 0 to `bound` - 1."""
-        return Value(self.node, bound)
+        index = self.within(*self.range)
+        index.bound = bound
+        return index
 
+    def within(self, low: int, high: int) -> Value:
+        """Vouch that this integer is from `low` to `high`, which saves checks for overflow."""
+        known = Value(self.node, self.bound)
+        known.range = Range(low, high)
+        return known
+
+    @operation
     def __getitem__(self, column: Value | int) -> Value:
         """One entry of a row."""
         if isinstance(column, Value):
@@ -173,17 +194,20 @@ class Value:
     def __iter__(self) -> Iterator[Value]:
         return (self[column] for column in range(self.width))
 
+    @operation
     def max(self) -> Value:
         """The largest entry of a row."""
         if self.dtype == torch.bool:
             return self.sum() > 0
         return self if self.width == 1 else _apply(Op.ROW_MAX, (self,), self.dtype)
 
+    @operation
     def sum(self) -> Value:
         """The sum of a row, from left to right."""
         row = self._countable()
         return row if self.width == 1 else _apply(Op.ROW_SUM, (row,), row.dtype)
 
+    @operation
     def cumsum(self) -> Value:
         """The running sums of a row, from left to right."""
         row = self._countable()
@@ -193,6 +217,7 @@ class Value:
         return self.to(torch.int32) if self.dtype == torch.bool else self
 
 
+@operation
 def constant(number: float | Sequence[float], dtype: torch.dtype) -> Value:
     """A number, or a row of numbers, that all learners share."""
     row = number if isinstance(number, Sequence) else [number]
@@ -224,7 +249,11 @@ def single(operand: Operand, dtype: torch.dtype) -> Value:
 
 def stack(entries: Iterable[Operand]) -> Value:
     """A row made of `entries`, each a number or one number for each learner."""
-    entries = list(entries)
+    return _stack(list(entries))  # a generator is the caller's code, so it runs out here
+
+
+@operation
+def _stack(entries: list[Operand]) -> Value:
     if not entries:
         raise TypeError("a row needs at least one entry")
     dtype = common_dtype(*entries)
@@ -234,6 +263,7 @@ def stack(entries: Iterable[Operand]) -> Value:
     return _apply(Op.STACK, args, dtype, len(args)) if args[1:] else args[0]
 
 
+@operation
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
     """`a` for the learners where `condition` holds, and `b` for the others."""
     dtype = common_dtype(a, b)
@@ -246,14 +276,15 @@ def where(condition: Operand, a: Operand, b: Operand) -> Value:
 
 def maximum(a: Operand, b: Operand) -> Value:
     """The larger of the two, and `b` if either is NaN."""
-    return _binary(Op.MAX, a, b)
+    return binary(Op.MAX, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
     """The smaller of the two, and `b` if either is NaN."""
-    return _binary(Op.MIN, a, b)
+    return binary(Op.MIN, a, b)
 
 
+@operation
 def clip(x: Operand, low: Operand, high: Operand) -> Value:
     """`x`, kept from `low` to `high`. NaN becomes `low`."""
     clipped = minimum(maximum(x, low), high)
@@ -267,7 +298,8 @@ def primitive(op: Op, *args: Value) -> Value:
     return _apply(op, args, args[0].dtype, _common_width(args))
 
 
-def _binary(op: Op, a: Operand, b: Operand) -> Value:
+@operation
+def binary(op: Op, a: Operand, b: Operand) -> Value:
     dtype = common_dtype(a, b)
     if op is Op.DIV and not dtype.is_floating_point:
         dtype = current_tape().real
@@ -286,7 +318,13 @@ def _apply(
     op: Op, args: tuple[Value, ...], dtype: torch.dtype, width: int = 1, detail: Any = None
 ) -> Value:
     node = Node(op, tuple(arg.node for arg in args), dtype, width, detail)
-    return Value(current_tape().compute(node))
+    result = Value(current_tape().compute(node))
+    if dtype in FULL_RANGES and not any(arg.dtype.is_floating_point for arg in args):
+        detail = args[0].width if op in (Op.ROW_SUM, Op.CUMSUM) else detail
+        exact = exact_range(op, [arg.range for arg in args], detail)
+        if exact and exact.fits(dtype):
+            result.range = exact
+    return result
 
 
 def common_dtype(*operands: Operand) -> torch.dtype:
@@ -300,7 +338,7 @@ def common_dtype(*operands: Operand) -> torch.dtype:
             raise TypeError(
                 f"expected a number or a per-learner value, not {type(number).__name__}{mend}"
             )
-        elif isinstance(number, numbers.Integral) and abs(int(number)) < 2**63:
+        elif isinstance(number, numbers.Integral) and -(2**63) <= int(number) < 2**63:
             dtypes.append(torch.int32 if abs(int(number)) < 2**31 else torch.int64)
         elif not any(dtype.is_floating_point for dtype in dtypes):
             dtypes.append(current_tape().real)

@@ -16,6 +16,7 @@ from torchtd.results.reading import run_from
 from torchtd.results.run import Run
 from torchtd.results.storage import CHECKPOINT, FORMAT, Folder
 from torchtd.training.plan import RunPlan
+from torchtd.training.resuming import with_state_rows
 from torchtd.training.trainer import Trainer
 
 Wave = tuple[int, ...]  # the numbers of the pieces that run together
@@ -63,7 +64,7 @@ class Checkpoints:
             state, format = self.under_way.pop(wave)
             if format == 1:
                 state = format_1.checkpoint(state, trainer.plan.record, trainer.state())
-            trainer.restore(state)
+            trainer.restore(with_state_rows(state, trainer.memory.state()))
         self.current = wave, trainer
         return trainer
 

@@ -3,12 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from torchtd.algorithms.catalog import ALGORITHMS
 from torchtd.envs.resolve import ResolvedEnv, env_of, resolve
+from torchtd.envs.simulated.signature import TRANSCRIBED
 from torchtd.errors import UsageError, notice
 from torchtd.results.record import RunRecord
 from torchtd.settings import Settings
 from torchtd.training.plan import RunPlan, make_plan, settings_from
+
+_STATE = "env/state/"
 
 
 def resumed_plans(saved: list[RunRecord], given: list[dict[str, Any]]) -> list[RunPlan]:
@@ -20,10 +25,33 @@ def resumed_plans(saved: list[RunRecord], given: list[dict[str, Any]]) -> list[R
         kwargs = repr(record.settings.env_kwargs), id(keywords.get("env_kwargs"))
         if (key := (record.settings.env, kwargs)) not in envs:
             envs[key] = _env_as_it_began(record, settings, "env" in keywords)
+            if _has_older_signature(record, envs[key].signature):
+                notice(
+                    f"An earlier torchtd saved this run, so {record.settings.env}'s code and "
+                    "parameters cannot be checked against it. They are taken to be unchanged."
+                )
         plan = make_plan(settings, envs[key])
         _require_same(record, plan.record, keywords)
         plans.append(replace(plan, record=replace(record, settings=plan.settings)))
     return plans
+
+
+def with_state_rows(
+    saved: dict[str, torch.Tensor], fresh: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """A checkpoint in which a simulator's long rows are tables, [n_envs, 1, width], as in `fresh`.
+
+    Older checkpoints have a register, [n_envs], for each entry of such a row.
+    """
+    saved = dict(saved)
+    for name, table in fresh.items():
+        if name.startswith(_STATE) and table.ndim == 3:
+            cells = [f"{name}/{column}/value" for column in range(table.shape[2])]
+            if all(cell in saved for cell in cells):
+                saved[name] = torch.stack([saved.pop(cell) for cell in cells], 1)[:, None]
+    if any(name.startswith(_STATE) for name in saved.keys() ^ fresh.keys()):
+        raise UsageError("A resumed run keeps its env, but the simulator's state has changed.")
+    return saved
 
 
 def require_algorithms(names: list[str], given: dict[str, Any]) -> None:
@@ -74,9 +102,15 @@ def _require_same(saved: RunRecord, now: RunRecord, given: dict[str, Any]) -> No
             "A resumed run keeps its settings, but its env's model, its spaces or a table would "
             "change. Leave out what has changed, and the saved one is used."
         )
-    same_code = (saved.env_signature, saved.time_limit) == (now.env_signature, now.time_limit)
-    if saved.source == "simulator" and not same_code:
+    unchecked = _has_older_signature(saved, now.env_signature)
+    same_code = unchecked or saved.env_signature == now.env_signature
+    if saved.source == "simulator" and not (same_code and saved.time_limit == now.time_limit):
         raise UsageError(
             "A resumed run keeps its env, but the simulator's code, arrays, parameters or time "
             "limit have changed."
         )
+
+
+def _has_older_signature(saved: RunRecord, signature: str) -> bool:
+    is_older = saved.source == "simulator" and not saved.env_signature.endswith(TRANSCRIBED)
+    return is_older and signature.endswith(TRANSCRIBED)

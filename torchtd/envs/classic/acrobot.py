@@ -26,6 +26,7 @@ class Acrobot(Simulator):
         "max_vel_1": 4 * pi,
         "max_vel_2": 9 * pi,
     }
+    float_dtype = "run"
     time_limit = 500
     bins = [3, 4, 3, 4, [8, -6, 6], [8, -12, 12]]
     defaults = {"alpha": "linear:0.5:0.01", "steps": 4_000_000, "n_envs": 64}

@@ -25,6 +25,7 @@ class CartPole(Simulator):
         "theta_threshold_radians": math.radians(12),
         "sutton_barto_reward": False,
     }
+    float_dtype = "run"
     time_limit = 500
     bins = [[4, -2.4, 2.4], [6, -1.5, 1.5], [10, -0.15, 0.15], [10, -1.5, 1.5]]
     defaults = {"alpha": "exp:0.3:0.01", "steps": 1_000_000, "n_envs": 256}

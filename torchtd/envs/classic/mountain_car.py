@@ -20,6 +20,7 @@ class MountainCar(Simulator):
         "goal_position": 0.5,
         "goal_velocity": 0.0,
     }
+    float_dtype = "run"
     time_limit = 200
     bins = 48
     defaults = {"alpha": "linear:0.5:0.01", "steps": 6_000_000, "n_envs": 64}

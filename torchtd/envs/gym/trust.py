@@ -107,9 +107,17 @@ def copies_agree(known: Known, make_env: Callable[[], gymnasium.Env], suspect: b
                 twin = _read_table(base, "", time_limit_of(env))
             else:
                 return False
-        if twin is None or (twin is not known and fingerprint(twin) != expected):
+        if twin is None or (not _is_same(twin, known) and fingerprint(twin) != expected):
             return False
     return True
+
+
+def _is_same(twin: Known, known: Known) -> bool:
+    if isinstance(twin, MDP) or isinstance(known, MDP):
+        return twin is known
+    from torchtd.envs.simulated.signature import are_alike
+
+    return are_alike(twin, known)
 
 
 def fingerprint(known: Known) -> Any:

@@ -20,9 +20,13 @@ def action_of(actions: Codec, index: Value) -> Any:
     """The env's own action: a number, or a tuple of them where it has several parts."""
     if isinstance(actions.space, spaces.Discrete):
         start = int(actions.space.start)
+        index = index.within(0, actions.size - 1)
         return index + start if start else index.below(actions.size)
     parts = zip(actions.dimensions, actions.strides.tolist(), strict=True)
-    return tuple(index // stride % count + int(low) for (count, low, _), stride in parts)
+    return tuple(
+        (index // stride % count).within(0, count - 1) + int(low)
+        for (count, low, _), stride in parts
+    )
 
 
 def observation_of(space: Space, numbers: list[Any], faults: Faults) -> list[Value]:

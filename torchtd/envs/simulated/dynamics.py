@@ -1,8 +1,10 @@
 """A `Simulator`'s methods, recorded against each learner's registers."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -12,14 +14,17 @@ from gymnasium.spaces import Dict
 from torchtd import checks
 from torchtd.envs.dynamics import Dynamics
 from torchtd.envs.simulated.coding import action_of, observation_of, row_of
+from torchtd.envs.simulated.state import StateVariable, flat
 from torchtd.envs.spaces import Codec, action_codec, leaves
 from torchtd.errors import UsageError
-from torchtd.ops import Memory, Operand, Registers, Value, stack
+from torchtd.ops import Memory, Operand, Value, stack
 from torchtd.ops.arrays import Arrays
 from torchtd.ops.distributions import Random
 from torchtd.ops.faults import Faults
 from torchtd.ops.rng import Draws
-from torchtd.ops.value import single
+from torchtd.ops.tape import current_tape, operation
+from torchtd.ops.transcript import Transcript
+from torchtd.ops.value import as_value
 from torchtd.user_code import explain
 
 if TYPE_CHECKING:
@@ -30,6 +35,7 @@ _FIRST_START_DRAW = 2**29  # so that a start shares no numbers with the step bes
 
 class SimulatedDynamics(Dynamics):
     slow_start = True
+    transcript: Transcript | None = None  # if set, it notes all that the user's methods do
 
     def __init__(
         self,
@@ -39,13 +45,19 @@ class SimulatedDynamics(Dynamics):
         learners: np.ndarray | None = None,
     ) -> None:
         """Without `observations` every row is 0. `learners` is each one's index, [n_envs]."""
+        self.reward_dtype, memory = memory.real, copy.copy(memory)
+        if simulator.float_dtype != "run":
+            memory.real = getattr(torch, simulator.float_dtype)
         self.simulator, self.memory, self.observations = simulator, memory, observations
         self.name, self.actions = type(simulator).__name__, action_codec(simulator.action_space)
         self.faults, self.my = Faults(self.name, memory), memory.registers(row=torch.int32)
-        self.state = {name: self._registers(name, kind) for name, kind in simulator.state.items()}
+        self.state = {
+            name: StateVariable(name, kind, memory, self.faults)
+            for name, kind in simulator.state.items()
+        }
         self.parameters = {}
         for name, values in parameters_of(simulator).items():
-            dtype = {"b": torch.bool, "i": torch.int32, "f": memory.real}[values.dtype.kind]
+            dtype = {"b": torch.bool, "i": torch.int64, "f": memory.real}[values.dtype.kind]
             own = np.arange(memory.n_envs) if learners is None else learners
             if values.ndim and own.max() >= len(values):
                 raise UsageError(
@@ -73,7 +85,7 @@ class SimulatedDynamics(Dynamics):
         def finish(result: Any) -> tuple[Value, Value]:
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError("it must return two things: reward, terminated")
-            reward = single(result[0], self.memory.real)
+            reward = _one_number(result[0], "the reward", self.reward_dtype)
             self.faults.require(reward - reward == 0, "the reward is not finite")
             terminated = _condition(result[1], "terminated, the second thing that it returns,")
             self._require_an_action(unless=terminated)
@@ -89,10 +101,12 @@ class SimulatedDynamics(Dynamics):
 
     def legal(self) -> Value | None:
         def finish(conditions: Any) -> Value:
-            row = [_condition(each, "each entry") for each in _flat(conditions)]
-            if len(row) != self.actions.size:
-                raise ValueError(f"it gives {len(row)} conditions for {self.actions.size} actions")
-            return stack(row)
+            row = conditions
+            if not isinstance(row, Value):
+                row = stack(_condition(each, "each entry") for each in flat(conditions))
+            if row.width != self.actions.size:
+                raise ValueError(f"it gives {row.width} conditions for {self.actions.size} actions")
+            return row.to(torch.bool)
 
         return self._call("legal", finish) if self.simulator.restricted else None
 
@@ -110,7 +124,7 @@ class SimulatedDynamics(Dynamics):
                 if not isinstance(seen, Mapping):
                     raise TypeError(f"it must return a dict with the keys {list(space)}")
                 seen = leaves(space, seen)
-            return observation_of(space, [*_flat(seen)], self.faults)
+            return observation_of(space, [*flat(seen)], self.faults)
 
         return self._call("observe", finish)
 
@@ -129,8 +143,16 @@ class SimulatedDynamics(Dynamics):
         method, outer = getattr(type(self.simulator), name), (self.faults.function, self._random)
         is_default = method.__module__ == "torchtd.envs.simulator"  # with no line of the user's
         self.faults.function, self._random = None if is_default else method, random
+        tape = current_tape()
+        real, tape.real = tape.real, self.memory.real
         try:
-            return finish(method(self._stand_in, *args))
+            if self.transcript:
+                self.transcript.note(name, args)
+            with self.faults.checking_integers(self.transcript):
+                result = _evaluated(method(self._stand_in, *args))
+            if self.transcript:
+                self.transcript.note("return", result)
+            return finish(result)
         except UsageError:
             raise
         except Exception as error:
@@ -139,17 +161,7 @@ class SimulatedDynamics(Dynamics):
             ) from error
         finally:
             self.faults.function, self._random = outer
-
-    def _registers(self, name: str, kind: Any) -> list[Registers]:
-        dtypes = {float: self.memory.real, int: torch.int32, bool: torch.bool}
-        kinds = kind if isinstance(kind, list) else [kind]
-        if not kinds or any(each is not kinds[0] for each in kinds) or kinds[0] not in [*dtypes]:
-            raise UsageError(
-                f"{self.name}.state gives {name} the type {kind!r}. Use float, int or bool, or "
-                "for a row a list such as [int] * 9."
-            )
-        scopes = (self.memory.scope(f"state/{name}/{i}") for i in range(len(kinds)))
-        return [scope.registers(value=dtypes[kinds[0]]) for scope in scopes]
+            tape.real = real
 
     def _make_stand_in(self) -> Any:
         """The `self` of the user's methods, on which state and parameters are per learner."""
@@ -157,7 +169,7 @@ class SimulatedDynamics(Dynamics):
         me, memory = weakref.proxy(self), weakref.proxy(self.memory)
         members: dict[str, Any] = {
             "__getattribute__": object.__getattribute__,
-            "__setattr__": lambda _, name, value: me._set(name, value),
+            "__setattr__": lambda _, name, value: me._set(name, _evaluated(value)),
             "random": property(lambda _: me._random or _refuse("only reset and step can draw")),
             "np_random": property(lambda _: _refuse("draw with self.random, not self.np_random")),
         }
@@ -170,42 +182,52 @@ class SimulatedDynamics(Dynamics):
         vars(stand_in).update(vars(self.simulator))
         return stand_in
 
+    @operation
     def _get(self, name: str) -> Value:
         if name in self.parameters:
             return self.parameters[name].value
         if name in self._unset:
             raise ValueError(f"{name} is read before it is set")
-        return stack([entry.value for entry in self.state[name]])
+        return self.state[name].read()
 
+    @operation
     def _set(self, name: str, value: Any) -> None:
         if name not in self.state:
             raise AttributeError(f"only the state can change, and {name} is not in `state`")
         if not self._random:
             raise AttributeError("only reset and step can change the state")
-        registers, numbers = self.state[name], [*_flat(value)]
-        if len(numbers) not in (1, len(registers)):
-            raise ValueError(f"{name} holds {len(registers)} number(s), not {len(numbers)}")
-        for entry, number in zip(registers, numbers * len(registers), strict=False):
-            whole = entry["value"].dtype == torch.int32
-            entry.value = self.faults.whole(number, name) if whole else number
+        self.state[name].write(value)
         self._unset.discard(name)
 
 
 def parameters_of(simulator: "Simulator") -> dict[str, np.ndarray]:
-    """Each one's value, or values [learners], of the same type as its default."""
+    """Each one's value, or values [learners]: bool, int64 or float64, as its default is."""
     found = {}
     for name, default in simulator.parameters.items():
-        values = checks.array(name, getattr(simulator, name, default))
+        given = getattr(simulator, name, default)
+        values = checks.array(name, given)
         if values.ndim > 1 or not values.size or np.isnan(values).any():
             raise UsageError(f"{name} must be a number, or one number for each learner.")
-        kind = {"b": np.bool_, "i": np.int32}.get(np.asarray(default).dtype.kind)
-        found[name] = values.clip(-checks.MOST, checks.MOST).astype(kind) if kind else values
-        if (found[name] != values).any():
+        kind = bool if isinstance(default, bool | np.bool_) else np.int64
+        whole = isinstance(default, Integral | np.bool_)
+        found[name] = exactly(given, kind) if whole else values
+        if found[name] is None:
             raise UsageError(
-                f"{name} must be of type {type(default).__name__}, as its default {default} is. "
-                f"To allow any number, make the default {float(default)}."
+                f"{name} must be of type {type(default).__name__}, as its default {default} is, "
+                f"and within 64 bits. To allow any number, make the default {float(default)}."
             )
     return found
+
+
+def exactly(numbers: Any, dtype: Any) -> Any:
+    """`numbers` as an array of an integer or bool `dtype`, or None if that would change any."""
+    given = checks.to_numpy(numbers)
+    try:
+        with np.errstate(invalid="ignore"):
+            held = given.astype(dtype)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return held if held.tolist() == given.tolist() else None
 
 
 def arrays_of(simulator: "Simulator") -> dict[str, np.ndarray]:
@@ -222,20 +244,24 @@ def arrays_of(simulator: "Simulator") -> dict[str, np.ndarray]:
 
 
 def _condition(given: Any, what: str) -> Value:
-    if not isinstance(given, Value) and given not in (0, 1):
+    if not isinstance(given, Value) and (np.iterable(given) or given not in (0, 1)):
         raise TypeError(f"{what} must be true or false, not {given!r}")
-    return single(given, torch.bool)
+    return _one_number(given, what, torch.bool)
 
 
-def _flat(numbers: Any) -> Iterator[Any]:
-    """The single numbers in rows and sequences, however nested."""
-    if isinstance(numbers, Value):
-        yield from (numbers[i] for i in range(numbers.width))
-    elif np.iterable(numbers) and not isinstance(numbers, str | Mapping):
-        for part in numbers:
-            yield from _flat(part)
-    else:
-        yield numbers
+def _one_number(given: Any, what: str, dtype: torch.dtype) -> Value:
+    if given.width > 1 if isinstance(given, Value) else np.iterable(given):
+        raise TypeError(f"{what} must be one value, and not {given!r}; use sum() or max()")
+    return as_value(given, dtype)
+
+
+def _evaluated(result: Any) -> Any:
+    """`result` with its generators run, since they are the user's code too."""
+    if isinstance(result, Mapping):
+        return {key: _evaluated(part) for key, part in result.items()}
+    if isinstance(result, tuple | list | Iterator):
+        return (tuple if isinstance(result, tuple) else list)(map(_evaluated, result))
+    return result
 
 
 def _refuse(reason: str) -> NoReturn:

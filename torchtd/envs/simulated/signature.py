@@ -8,28 +8,44 @@ from inspect import isfunction
 import numpy as np
 import torch
 
+from torchtd.engines.waiting import noticing_if_slow
 from torchtd.envs.gym.steadiness import Reach
 from torchtd.envs.simulated.dynamics import SimulatedDynamics, parameters_of
 from torchtd.envs.simulator import Simulator
 from torchtd.errors import UsageError
 from torchtd.ops import Memory, record
 from torchtd.ops.rng import Streams
+from torchtd.ops.transcript import Transcript
+
+# Ends the saved signature of a user's simulator. Without it, the signature is an older kind, a
+# hash of torchtd's own recording, which cannot be worked out again.
+TRANSCRIBED = "-transcript"
 
 
 def signature_of(simulator: Simulator) -> str:
     """A hash of its code, arrays and parameters. Finding it brings out any mistake in the code."""
     # A built-in one is known by its name, which also holds from one release to the next.
-    code = name = f"{type(simulator).__module__}:{type(simulator).__name__}"
-    if not name.startswith("torchtd."):
-        code = _recorded(simulator)  # the first time, it may rightly fill a cache
-        before = _reach(simulator)
-        if code != _recorded(simulator) or (_reach(simulator) != before and _is_quiet(simulator)):
+    code = f"{type(simulator).__module__}:{type(simulator).__name__}"
+    if not is_built_in(simulator):
+        with noticing_if_slow(f"Compiling {type(simulator).__name__}, which is large."):
+            code = _recorded(simulator)  # the first time, it may rightly fill a cache
+            before, again = _reach(simulator), _recorded(simulator)
+        if code != again or (_reach(simulator) != before and _is_quiet(simulator)):
             raise UsageError(
                 f"{type(simulator).__name__} does something else each time that it is called. Its "
                 "methods run only once, to be compiled, so draw only with self.random and keep "
                 "all that changes in `state`."
             )
     return _hash(code, parameters_of(simulator).values())
+
+
+def is_built_in(simulator: Simulator) -> bool:
+    return type(simulator).__module__.startswith("torchtd.")
+
+
+def are_alike(one: Simulator, other: Simulator) -> bool:
+    """Whether two simulators have the same class and data, which spares recording both."""
+    return (data := _reach(one)) is not None and data == _reach(other)
 
 
 def _reach(simulator: Simulator) -> bytes | None:
@@ -51,17 +67,21 @@ def _is_quiet(simulator: Simulator) -> bool:
 
 
 def _recorded(simulator: Simulator) -> str:
+    """A hash of its types and of the operations that its methods call."""
     memory = Memory(1, torch.device("cpu"), torch.float64)
     dynamics, streams = SimulatedDynamics(simulator, memory), Streams(memory, np.zeros(1, "u8"))
-    my = memory.registers(step=torch.int64, action=torch.int32, out=torch.float64)
+    my = memory.registers(step=torch.int64, action=torch.int32)
+    dynamics.transcript = transcript = Transcript()
 
     def everything() -> None:
+        types = {name: (each.dtype, each.width) for name, each in dynamics.state.items()}
+        transcript.note(simulator.float_dtype, sorted(types.items()))
         dynamics.start(streams.at(my.step))
-        for result in (*dynamics.step(my.action, streams.at(my.step)), dynamics.observe().sum()):
-            my.out = result
+        dynamics.step(my.action, streams.at(my.step))
+        dynamics.observe()
 
-    program = record(everything, memory.real)
-    return _hash(program.fingerprint(), (table.flat.numpy() for table in program.tables))
+    record(everything, memory.real)
+    return transcript.hash.hexdigest()
 
 
 def _hash(text: str, arrays: Iterable[np.ndarray]) -> str:
