@@ -23,7 +23,7 @@ def board(size, move):
         state, time_limit = {"cells": [int] * size}, 5
 
         def reset(self):
-            self.cells = stack(range(size)) % 3
+            self.cells = np.arange(size) % 3
 
         def step(self, action):
             before = self.cells

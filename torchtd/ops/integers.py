@@ -7,6 +7,7 @@ overflow harmlessly.
 """
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,26 +38,11 @@ class CheckedIntegers:
         # For a node that may be wrong, the number of its fault: int32, and 0 where it is right.
         self._deferred: dict[Node, Value] = {}
         self._following = False
-        checked: dict[Callable, Callable] = {
-            value.binary: self._binary,
-            value.constant: self._constant,
-            Value.to: self._to,
-            Value.__abs__: self._abs,
-            Value.__neg__: lambda x: self._binary(Op.MUL, x, -1),
-            Value.__rshift__: self._shifted,
-            Value.sum: functools.partial(self._summed, Op.ROW_SUM),
-            Value.cumsum: functools.partial(self._summed, Op.CUMSUM),
-            maths.quotient: self._quotient,
-            maths.remainder: self._remainder,
-            maths.raised: self._raised,
-            memory.variables: self._variables,
-            Registers.__setattr__: self._set,
-            Table.__setitem__: self._store,
-        }
-        self._checked = {operation.__wrapped__: own for operation, own in checked.items()}  # type: ignore[attr-defined]
 
     def __call__(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        return self._checked.get(function, function)(*args, **kwargs)
+        if function in _STAND_INS:
+            return _STAND_INS[function](self, *args, **kwargs)
+        return function(*args, **kwargs)
 
     def _binary(self, op: Op, a: Operand, b: Operand) -> Value:
         if op not in (Op.ADD, Op.SUB, Op.MUL) or not _are_whole(a, b):
@@ -68,10 +54,13 @@ class CheckedIntegers:
         result = value.binary(op, a, b)
         return result if exact.fits(dtype) else self._unless(result, _is_exact(op, a, b, result))
 
+    def _negative(self, x: Value) -> Value:
+        return self._binary(Op.MUL, x, -1)
+
     def _abs(self, x: Value) -> Value:
         if not _are_whole(x):
             return abs(x)
-        size = maximum(x, self._binary(Op.MUL, x, -1))
+        size = maximum(x, self._negative(x))
         return size.within(0, size.range.high) if x.range.low > _LEAST else size
 
     def _shifted(self, x: Value, places: int) -> Value:
@@ -79,7 +68,7 @@ class CheckedIntegers:
             return x >> places
         return self._quotient(x, 2**places)
 
-    def _summed(self, op: Op, row: Value) -> Value:
+    def _summed(self, row: Value, op: Op) -> Value:
         total = Value.sum if op is Op.ROW_SUM else Value.cumsum
         if not _are_whole(row):
             return total(row)
@@ -228,6 +217,27 @@ class CheckedIntegers:
         """Note the deferred fault of `node`, if it has one."""
         if (fault := self._pending(node)) is not None:
             current_tape().once((self, fault.node), lambda: self.faults.note(fault.max()))
+
+
+_STAND_INS: dict[Callable, Any] = {
+    inspect.unwrap(operation): stand_in  # type: ignore[arg-type]
+    for operation, stand_in in {
+        value.binary: CheckedIntegers._binary,
+        value.constant: CheckedIntegers._constant,
+        Value.to: CheckedIntegers._to,
+        Value.__abs__: CheckedIntegers._abs,
+        Value.__neg__: CheckedIntegers._negative,
+        Value.__rshift__: CheckedIntegers._shifted,
+        Value.sum: functools.partial(CheckedIntegers._summed, op=Op.ROW_SUM),
+        Value.cumsum: functools.partial(CheckedIntegers._summed, op=Op.CUMSUM),
+        maths.quotient: CheckedIntegers._quotient,
+        maths.remainder: CheckedIntegers._remainder,
+        maths.raised: CheckedIntegers._raised,
+        memory.variables: CheckedIntegers._variables,
+        Registers.__setattr__: CheckedIntegers._set,
+        Table.__setitem__: CheckedIntegers._store,
+    }.items()
+}
 
 
 def _is_exact(op: Op, a: Value, b: Value, result: Value) -> Value:

@@ -1,5 +1,6 @@
 """Deciding whether an env's model or simulator is the env, and reading it where it is."""
 
+import functools
 import inspect
 import os
 import sys
@@ -95,7 +96,7 @@ def copies_agree(known: Known, make_env: Callable[[], gymnasium.Env], suspect: b
 
     A `suspect` maker is one that could differ, so it is tried often enough to catch a rare case.
     """
-    expected = fingerprint(known)
+    expected = functools.cache(lambda: fingerprint(known))
     size = len(known.probability) if isinstance(known, MDP) else 3_000
     usual = 1 if size > 100_000 else 7
     for _ in range(max(usual, min(_MOST_COPIES, _MOST_COMPARED // size)) if suspect else usual):
@@ -107,7 +108,7 @@ def copies_agree(known: Known, make_env: Callable[[], gymnasium.Env], suspect: b
                 twin = _read_table(base, "", time_limit_of(env))
             else:
                 return False
-        if twin is None or (not _is_same(twin, known) and fingerprint(twin) != expected):
+        if twin is None or (not _is_same(twin, known) and fingerprint(twin) != expected()):
             return False
     return True
 

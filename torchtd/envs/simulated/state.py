@@ -8,7 +8,7 @@ import torch
 
 from torchtd.engines.rolling import LONGEST_UNROLLED
 from torchtd.errors import UsageError
-from torchtd.ops import Memory, Operand, Value, stack
+from torchtd.ops import Memory, Operand, Value, constant, stack
 from torchtd.ops.faults import Faults
 from torchtd.ops.value import as_value
 
@@ -46,11 +46,15 @@ class StateVariable:
 
     def write(self, given: Any) -> None:
         """In a kernel: set each entry, or all of them to one number."""
-        numbers = [given] if isinstance(given, Value) else list(flat(given))
+        numbers: list[Any] = [given] if isinstance(given, Value) else list(flat(given))
         count = given.width if isinstance(given, Value) else len(numbers)
         if count not in (1, self.width):
             raise ValueError(f"{self.name} holds {self.width} number(s), not {count}")
-        row = stack(map(self._held, numbers)) if numbers[1:] else self._held(numbers[0])
+        held = [self._held(number) for number in numbers]
+        if not any(isinstance(number, Value) for number in numbers):
+            row = constant(numbers, self.dtype)  # which is copied in a loop, however long it is
+        else:
+            row = stack(held) if held[1:] else held[0]
         if self.table:
             self.table[0] = row
         for i, cell in enumerate(self.cells):
