@@ -22,6 +22,8 @@ from torchtd.engines.kernel import Kernel, Launch
 from torchtd.engines.llvm_code import translate
 from torchtd.engines.llvm_compiler import compile_interruptibly, this_machine
 from torchtd.engines.llvm_signals import ABANDONED, MOST_STEPS, PYTHON_API
+from torchtd.engines.unroll import is_bulky
+from torchtd.engines.waiting import noticing_if_slow
 from torchtd.files import write_atomically
 from torchtd.ops import Program
 from torchtd.parallel import hold_across_forks, on_threads
@@ -51,7 +53,7 @@ class NumbaKernel(Kernel):
         program, n_envs = self.program, self.n_envs
         sizes = [0 if table.shared else table.rows * table.width for table in program.tables]
         with _compiling:
-            lanes = lanes_for(n_envs)
+            lanes = 1 if is_bulky(program) else lanes_for(n_envs)
             offset_bits = 32 if max(sizes, default=0) * lanes <= MOST_NARROW_OFFSET else 64
             key = f"{program.fingerprint()}-{lanes}-{offset_bits}"
             if key not in _compiled:
@@ -117,9 +119,9 @@ def _load(
         if saved[:32] == hashlib.sha256(saved[32:]).digest():
             machine_code = saved[32:]
     if not machine_code:
-        machine_code = compile_interruptibly(
-            source_for(program, lanes, offset_bits, this_machine())
-        )
+        with noticing_if_slow("Compiling a large program. Later runs will find it in the cache."):
+            source = source_for(program, lanes, offset_bits, this_machine())
+            machine_code = compile_interruptibly(source)
         with contextlib.suppress(OSError):  # without a cache, the next process compiles again
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, hashlib.sha256(machine_code).digest() + machine_code)
