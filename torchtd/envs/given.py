@@ -53,7 +53,7 @@ def read_policy(given: Any, codecs: Codecs, mdp: MDP | None = None) -> Policy:
     if allowed is None:
         allowed = np.ones((codecs[0].size, codecs[1].size), bool)
     # A row with no legal action is not checked.
-    acting = mdp.rows_of(mdp.legal.any(1)) if mdp else np.ones(len(allowed), bool)
+    acting = mdp.rows_of(mdp.legal.sum(1) > 0) if mdp else np.ones(len(allowed), bool)
     given, failures = from_file(given, "policy"), dict[int, str]()
     horizon = getattr(given, "horizon", None)
     if is_uniform(given):
@@ -257,7 +257,7 @@ def _require_valid(table: np.ndarray, allowed: np.ndarray, codecs: Codecs) -> No
 
     def first(wrong: np.ndarray) -> tuple[tuple, Any, Any]:
         place = tuple(np.argwhere(wrong)[0])
-        return place, *(codec.labels([at])[0] for codec, at in zip(codecs, place[1:], strict=True))
+        return place, codecs[0].labels([place[1]])[0], codecs[1].labels([place[2]])[0]
 
     if (negative := table < 0).any():
         place, state, action = first(negative)
@@ -286,7 +286,7 @@ def _require_unmet(
     """Refuse a policy that comes to one of its `missing` rows [rows], if a model can tell."""
     missing = missing[: codec.n_known]
     if mdp:
-        missing = missing & mdp.rows_reached(table.any(0))
+        missing = missing & mdp.rows_reached(table.sum(0) > 0)
     if not missing.any():
         return
     state, cause = codec.labels([missing.argmax()]).item(), failures.get(int(missing.argmax()))

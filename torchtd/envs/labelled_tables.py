@@ -134,8 +134,8 @@ def _from_frame(frame: pd.DataFrame, is_policy: bool, codecs: Codecs | None) -> 
         if rest.shape[1] == 1 and not (codecs and codecs[1].size == 1):
             entries = entries_of(rest.iloc[:, 0], is_policy)
             return entries._replace(state=states)
-        pairs = [(each, name) for each in states for name in rest.columns]
-        return Entries(*map(list, zip(*pairs, strict=True)), _numbers(rest.to_numpy().ravel()))
+        repeated = [each for each in states for _ in rest.columns]
+        return Entries(repeated, [*rest.columns] * len(states), _numbers(rest.to_numpy().ravel()))
     if not (number or is_policy):
         raise UsageError("A table with a column `action` needs its values in a column `q`.")
     numbers = _numbers(frame[number[0]]) if number else np.ones(len(frame))

@@ -88,13 +88,13 @@ def collect(
         bins = learned_on.bins
     options: dict[str, Any] = {"action_mask": action_mask, "trust_model": trust_model}
     resolved = partial(resolve, env, bins=bins, model=SETTINGS["model"].checked(model), **options)
-    task = resolved(env_kwargs)
+    task = resolved(env_kwargs=env_kwargs)
     if learned_on and learned_on.bins != task.observations.bins:
         raise UsageError(f"The policy was learned with bins={learned_on.bins}. Leave bins out.")
     codec = with_rows_for(task.observations, policy, task.actions, is_policy=True)
     chances = read_policy(policy, (codec, task.actions), task.mdp)
     if chances.horizon and chances.horizon < task.episode_cap:
-        task = resolved({**(env_kwargs or {}), LIMIT: chances.horizon})
+        task = resolved(env_kwargs={**(env_kwargs or {}), LIMIT: chances.horizon})
     task = replace(task, observations=codec.admitting())
     place, engine = engines.choose(device, engine)
     if task.in_kernel:

@@ -77,8 +77,8 @@ def _entries(policy: Any, states: list[Any]) -> Entries:
         table = array("policy", policy)
         if table.ndim not in (1, 2):
             raise UsageError("policy must be a function, a table, a run, a solution or a fit.")
-        rows = table.tolist() if table.ndim == 1 else (dict(enumerate(row)) for row in table)
-        policy = pd.Series(list(rows), dtype=object)
+        by_state = [dict(enumerate(row)) if table.ndim == 2 else row for row in table.tolist()]
+        policy = pd.Series(by_state, dtype=object)
     return entries_of(policy, is_policy=True)
 
 

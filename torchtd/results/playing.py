@@ -59,7 +59,7 @@ class Player:
 
     def measure(self, tables: torch.Tensor, chosen: list[int], score: str) -> list[Measurement]:
         """The greedy return or reward per step of the `chosen` learners, on fresh episodes."""
-        quota, rounds = self._quota(_ROUND_SHARE), []
+        quota, rounds = self._quota(_ROUND_SHARE), list[Any]()
         wanted = np.isin(np.arange(len(tables)), chosen)
         spent = np.zeros(len(tables), np.int64)
         while wanted.any() and len(rounds) < _MOST_ROUNDS:
@@ -109,5 +109,5 @@ def _estimate(rounds: Played, score: str) -> Measurement:
     value = rounds.reward.sum() / counts.sum()
     error = (rounds.reward - value * counts).std(ddof=1) / counts.mean() / np.sqrt(n)
     margin = stdtrit(n - 1, 0.975) * error
-    figures = map(float, (value, value - margin, value + margin))
-    return Measurement(score, *figures, int(rounds.episodes.sum()), int(rounds.steps.sum()))
+    value, low, high = float(value), float(value - margin), float(value + margin)
+    return Measurement(score, value, low, high, int(rounds.episodes.sum()), int(rounds.steps.sum()))

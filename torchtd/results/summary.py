@@ -68,7 +68,7 @@ def _best(run: "Run") -> dict[str, Any]:
         return best
     best["best_learner"] = run.best_learner
     if run.mdp:
-        figures = [run.scores[run.headline][run.best_learner]] * 3
+        figures = [float(run.scores[run.headline][run.best_learner])] * 3
     elif measured := best_measurement(run):
         figures = [measured.value, measured.low, measured.high]
     else:

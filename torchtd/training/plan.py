@@ -153,8 +153,8 @@ def _learners_implied(given: Settings, env: ResolvedEnv) -> int | None:
     """How many learners there are, if some setting has a value or a table for each."""
     for name, value in given.chosen.items():
         if given.declared[name].per_learner and np.iterable(value) and not isinstance(value, str):
-            return len(value) or None
-    shape = getattr(given.init, "shape", ())
+            return len(list(value)) or None
+    shape: tuple[int, ...] = getattr(given.init, "shape", ())
     tables_of_v = shape[1:] == (env.observations.size,) and find(given.algo)[1].learns_v
     return shape[0] if len(shape) > 2 or (tables_of_v and shape[1] > 1) else None
 

@@ -110,7 +110,7 @@ class SteppedLoop:
             self._open()
 
     def env_to_score(self, training_goes_on: bool) -> ResolvedEnv | None:
-        """The env with each learner's own copy, since copies may differ. None once those are gone."""
+        """The env with each learner's own copy, as copies may differ. None once those are gone."""
         env = replace(self.population.plan.env, trained_in=True)
         if env.vector_env is not None:
             return env

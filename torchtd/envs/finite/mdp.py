@@ -236,7 +236,9 @@ class MDP(gymnasium.Env):
     ) -> Self:
         """From checked outcomes; `rest` may give grid, advised, row, the codecs and trapped."""
         mdp = cls.__new__(cls)
-        mdp._adopt(table, start, time_limit, **{"trapped": outcomes.into_traps(table)} | rest)
+        if "trapped" not in rest:
+            rest["trapped"] = outcomes.into_traps(table)
+        mdp._adopt(table, start, time_limit, **rest)
         return mdp
 
     def _adopt(

@@ -68,7 +68,8 @@ class Copies:
         for space, seed in spaces.values():
             space.seed(seed)
         for i, seed in enumerate(seeds):
-            self._begin(i, *self.envs[i].reset(**{"seed": seed} if self._seed_limit else {}))
+            seeded: dict[str, Any] = {"seed": seed} if self._seed_limit else {}
+            self._begin(i, *self.envs[i].reset(**seeded))
         return self.into.state, self.into.legal
 
     def step(self, actions: np.ndarray) -> Step:
