@@ -69,29 +69,31 @@ def shown(result):
     return {name: np.asarray(each) for name, each in arrays.items()}
 
 
-def main():
-    from torchtd.training.batch import Batch
+def write_archive(archive, runs, sweeps, method, calls):
+    """Stop a run in call number calls[0] of `method`, a class and a name. A sweep has calls[1]."""
+    original, root = getattr(*method), Path(tempfile.mkdtemp())
+    for name, settings in (runs | sweeps).items():
+        function, last = (torchtd.train, calls[0]) if name in runs else (torchtd.sweep, calls[1])
 
-    look, root = Batch.look_at_tables, Path(tempfile.mkdtemp())
-    for name, settings in (RUNS | SWEEPS).items():
-        function, looks = (torchtd.train, 3) if name in RUNS else (torchtd.sweep, 9)
-
-        def signalling(batch, count=itertools.count(1), looks=looks):  # noqa: B008
-            if next(count) == looks:
+        def signalling(trainer, count=itertools.count(1), last=last):  # noqa: B008
+            if next(count) == last:
                 signal.raise_signal(signal.SIGINT)
-            look(batch)
+            original(trainer)
 
         stopped, finished = root / name / "stopped", root / name / "finished"
-        with patch.object(Batch, "look_at_tables", signalling), suppress(torchtd.Interrupted):
+        with patch.object(*method, signalling), suppress(torchtd.Interrupted):
             function(**settings, device="cpu", out=stopped)
         shutil.copytree(stopped, finished)
         function(**code_of(settings), resume=finished)
-        for folder in (stopped, finished) if name in RUNS else (finished,):
+        for folder in (stopped, finished) if name in runs else (finished,):
             np.savez(folder.with_suffix(".npz"), **shown(torchtd.load(folder)))
     for path in [*root.rglob("events.*"), *root.rglob(".lock")]:
         path.unlink()
-    shutil.make_archive(str(Path(__file__).with_name("format_1")), "zip", root)
+    shutil.make_archive(str(archive), "zip", root)
 
 
 if __name__ == "__main__":
-    main()
+    from torchtd.training.batch import Batch
+
+    archive = Path(__file__).with_name("format_1")
+    write_archive(archive, RUNS, SWEEPS, (Batch, "look_at_tables"), (3, 9))
