@@ -154,7 +154,7 @@ class Agent:
         if self.n_tables > 1:
             q = replace(q, side=(self.clock.draws.bits(Purpose.COIN) >> 8) * self.n_tables >> 24)
         exploration = self.exploration.at(state, uncounted=1) if self.exploration else 0.0
-        t = self._transition(q, step._replace(state=state, action=action))
+        t = self.transition(q, step._replace(state=state, action=action))
 
         def afresh() -> Transition:
             """With the same random numbers each time, so that what is logged is what is done."""
@@ -176,7 +176,7 @@ class Agent:
         self.clock.tick(t.ended)
         return stats
 
-    def _transition(self, q: Estimates, step: Experience) -> Transition:
+    def transition(self, q: Estimates, step: Experience) -> Transition:
         """Count the step's visit, and draw A′ if the rule reads it."""
         context, state, action = self.context, step.state, step.action
         next_state = step.next_state.below(context.n_states)

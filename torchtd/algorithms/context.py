@@ -1,7 +1,7 @@
 """What the parts of one learner share: its memory, its clock and its settings."""
 
 import copy
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +26,14 @@ class StateTable(NamedTuple):
     rows_per_state: int
 
 
+class AddedTable(NamedTuple):
+    """A table that older checkpoints lack. It has the rows of `like`, which they have."""
+
+    like: Table
+    fill: float
+    width: int = 1
+
+
 class Context:
     def __init__(
         self, memory: Memory, clock: Clock, tuning: Tuning, shape: tuple[int, int], reads: Set[str]
@@ -40,6 +48,7 @@ class Context:
         self.legal: Table | None = None
         self.state_tables: list[StateTable] = []
         self.buffers: list[Buffer] = []
+        self.added: dict[str, AddedTable] = {}  # by name
         self.rates: dict[str, Rate] = {}
         self.exports: dict[str, Any] = {}  # tables and registers' tensors that a run returns
         self.metrics: list[str] = []
@@ -85,6 +94,15 @@ class Context:
         before, self.usage.read_only_in = self.usage.read_only_in, method
         yield
         self.usage.read_only_in = before
+
+    def completed(self, saved: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """A checkpoint, with the tables that have been added since it was written."""
+        missing = {
+            name: torch.full_like(saved[like.name], fill, dtype=self.memory.real)[..., :width]
+            for name, (like, fill, width) in self.added.items()
+            if name not in saved
+        }
+        return {**missing, **saved}
 
     def check(self) -> None:
         """Raise a mistake that showed only as the rule ran, such as an index outside an array."""

@@ -1,5 +1,6 @@
 """How far back a target's news travels. The simplest case is here: one step."""
 
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from torchtd.algorithms.context import Context
@@ -8,6 +9,8 @@ from torchtd.algorithms.schedules import Rate
 from torchtd.algorithms.tables import Estimates, Target, Transition, draw
 from torchtd.ops import Value, where
 from torchtd.settings import SETTINGS
+
+VALUES = "values in "  # among a rule's reads, this precedes a table that it bootstraps from
 
 
 class Rule(NamedTuple):
@@ -26,10 +29,12 @@ class Credit(Part):
 
     gamma: Any = SETTINGS["gamma"]
     weighs_whole_returns: ClassVar[bool] = False  # and not each step's own error
+    combines_rewards: ClassVar[bool] = False  # it adds them up, or averages them
 
     target: Target
     weight: Target | None
     counts_visits: bool  # whether it has counted one in the step being recorded
+    value_tables: set[str]  # the names of those that the target bootstraps from
     _alpha: Rate
 
     @classmethod
@@ -37,6 +42,8 @@ class Credit(Part):
         credit = cls().bound(context)
         credit.target, credit.weight = rule
         credit._alpha, credit.counts_visits = alpha, False
+        noted = (name for name in context.reads if name.startswith(VALUES))
+        credit.value_tables = {q.table.name, *(name.removeprefix(VALUES) for name in noted)}
         credit.prepare(context, q)
         return credit
 
@@ -46,6 +53,25 @@ class Credit(Part):
     def assign(self, q: Estimates, t: Transition) -> None:
         """Learn from the step `t`."""
         raise NotImplementedError
+
+    @property
+    def changes_reward(self) -> bool:
+        """Whether `own_reward` may differ from `t.reward`."""
+        return "own_reward" in self._context.reads
+
+    def own_reward(self, q: Estimates, t: Transition) -> Value:
+        """What the target gives when the values that it bootstraps from are 0.
+
+        The policy is still the real one, and the next call of the target has the same draws.
+        """
+
+        def policy(table: Estimates, state: Value) -> Value:
+            with q.usage.zeroing(()):
+                return t.policy(table, state)
+
+        draws = self.random._rewinding() if self.random else nullcontext()
+        with q.usage.zeroing(self.value_tables), draws:
+            return self.target(q, t.but(policy=policy))
 
     def update(self, q: Estimates, t: Transition, target: Value) -> None:
         """Q(S, A) ← Q(S, A) + α [target − Q(S, A)]"""

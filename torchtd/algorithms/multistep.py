@@ -1,11 +1,12 @@
 """The forward view: remember the steps, and fold them into a return from the last one back."""
 
+import math
 from typing import Any
 
 import torch
 
 from torchtd.algorithms.buffer import Buffer
-from torchtd.algorithms.context import Context
+from torchtd.algorithms.context import AddedTable, Context
 from torchtd.algorithms.credit import Credit
 from torchtd.algorithms.tables import Estimates, Transition, ahead
 from torchtd.ops import Value, constant, counting, power, repeat_while, variables, when, where
@@ -35,6 +36,8 @@ class History(Buffer):
         self.rewards[place] = t.reward
         if "chances" in self.more:
             self.more["chances"][place] = t.chance
+        if "own_rewards" in self.more:
+            self.more["own_rewards"][place] = t.own_reward
         self.my.length += 1
 
     def step(self, k: Value | int, prefix: str = "") -> dict[str, Value]:
@@ -51,10 +54,37 @@ class History(Buffer):
 
 
 class Returns(Credit):
+    combines_rewards = True
+
     def prepare(self, context: Context, q: Estimates) -> None:
         columns = ["chances"] * ("chance" in context.reads)
         columns += ["weights"] * bool(self.weight and self.weighs_whole_returns)
-        self.history = History(context, *columns)
+        columns += ["own_rewards"] * self.changes_reward
+        self.history = history = History(context, *columns)
+        self.own_rewards = history.more.get("own_rewards")
+        if self.own_rewards:
+            context.added[self.own_rewards.name] = AddedTable(history.rewards, math.nan)
+
+    def remember(self, q: Estimates, t: Transition) -> Transition:
+        """Add `t` to the history, and return it with its own reward, which is settled now."""
+        if self.changes_reward:
+            t = t.but(own_reward=self.own_reward(q, t))
+            self.target(q, t)  # uses up those draws, so that no other draw repeats them
+        self.history.append(t)
+        return t
+
+    def reward(self, q: Estimates, t: Transition) -> Value:
+        """R in a return. A step from an older checkpoint has NaN for its own reward."""
+        if not self.changes_reward:
+            return t.reward
+        return where(t.own_reward == t.own_reward, t.own_reward, self.own_reward(q, t))
+
+    def one_step_return(self, q: Estimates, t: Transition) -> Value:
+        """The target from today's values, with any bonus or noise as it was at the step itself."""
+        if not self.changes_reward:
+            return self.target(q, t)
+        settled, now = self.reward(q, t), self.own_reward(q, t)
+        return self.target(q, t) + where(settled == now, 0, settled - now)
 
     def extend(self, q: Estimates, t: Transition, later: Value) -> Value:
         """The return from `t`, given the one from the step after it: G = R + γ G′
@@ -62,8 +92,9 @@ class Returns(Credit):
         With a weight c, G = target + γ c [G′ − Q(S′, A′)]  (7.4 to 7.6)
         """
         if self.weight is None or self.weighs_whole_returns:
-            return t.reward + t.discount * later
-        return self.target(q, t) + t.discount * self.weight(q, t) * (later - ahead(q, t))
+            return self.reward(q, t) + t.discount * later
+        target = self.one_step_return(q, t)
+        return target + t.discount * self.weight(q, t) * (later - ahead(q, t))
 
     def recall(self, q: Estimates, k: Value | int, latest: Transition) -> Transition:
         """The history's step `k`. Only a step before the latest has its own S′ and A′."""
@@ -72,6 +103,7 @@ class Returns(Credit):
             **step,
             **self.history.step(k + 1, "next_"),
             reward=self.history.rewards[self.history.place(k)],
+            own_reward=self.own_rewards and self.own_rewards[self.history.place(k)],
             discount=self.gamma,
             ended=no,
             terminated=no,
@@ -81,7 +113,7 @@ class Returns(Credit):
     def fold_in_place(self, q: Estimates, t: Transition) -> None:
         """Each remembered reward gives way to its return, all before the table changes."""
         history, pending = self.history, self.history.my
-        folded = variables(total=self.target(q, t))
+        folded = variables(total=self.one_step_return(q, t))
         history.rewards[history.place(pending.length - 1)] = folded.total
         with counting(pending.length - 1) as back:
             k = pending.length - 2 - back
@@ -95,8 +127,7 @@ class NStep(Returns):
     n_step: Any = SETTINGS["n_step"]
 
     def assign(self, q: Estimates, t: Transition) -> None:
-        pending = self.history.my
-        self.history.append(t)
+        pending, t = self.history.my, self.remember(q, t)
         if self.weight is None:
             with when(t.ended & (pending.length > _LONG), rare=True):
                 self._finish_long_episode(q, t)
@@ -105,7 +136,7 @@ class NStep(Returns):
             return (pending.length >= self.n_step) | (t.ended & (pending.length > 0))
 
         with repeat_while(due):
-            folded = variables(total=self.target(q, t))
+            folded = variables(total=self.one_step_return(q, t))
             with counting(pending.length - 1) as back:
                 earlier = self.recall(q, pending.length - 2 - back, t)
                 folded.total = self.extend(q, earlier, folded.total)
@@ -114,12 +145,13 @@ class NStep(Returns):
 
     def _finish_long_episode(self, q: Estimates, t: Transition) -> None:
         """A return is linear in the bootstrap, so it need only be told how that has moved."""
-        pending, first_target = self.history.my, self.target(q, t)
+        pending, first_target = self.history.my, self.one_step_return(q, t)
         self.fold_in_place(q, t)
         with counting(pending.length) as k:
             visit, distance = self.recall(q, k, t), pending.length - 1 - k
             reach = where(distance > 0, where(self.gamma > 0, power(self.gamma, distance), 0), 1)
-            self.update(q, visit, visit.reward + reach * (self.target(q, t) - first_target))
+            moved = self.one_step_return(q, t) - first_target
+            self.update(q, visit, visit.reward + reach * moved)
         self.history.drop(pending.length)
 
 
@@ -137,7 +169,7 @@ class MonteCarlo(Returns):
 
     def assign(self, q: Estimates, t: Transition) -> None:
         history, pending = self.history, self.history.my
-        history.append(t)
+        t = self.remember(q, t)
         with when(t.ended, rare=True):
             if self.weight and self.weights:
                 folded = variables(product=self.weight(q, t))
@@ -190,4 +222,5 @@ class LambdaReturn(MonteCarlo):
 
     def extend(self, q: Estimates, t: Transition, later: Value) -> Value:
         """G = (1 − λ) target + λ (R + γ G′)"""
-        return (1 - self.lam) * self.target(q, t) + self.lam * super().extend(q, t, later)
+        target = self.one_step_return(q, t)
+        return (1 - self.lam) * target + self.lam * super().extend(q, t, later)

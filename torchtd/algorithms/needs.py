@@ -12,12 +12,14 @@ from torchtd.algorithms.algorithm import Algorithm
 from torchtd.algorithms.catalog import ALGORITHMS
 from torchtd.algorithms.clock import Clock
 from torchtd.algorithms.context import Context
-from torchtd.algorithms.credit import OneStep
+from torchtd.algorithms.credit import VALUES, OneStep
 from torchtd.algorithms.multistep import History
 from torchtd.algorithms.planning import Model
+from torchtd.algorithms.rewards import copies_of, is_just, read_only_at
 from torchtd.algorithms.tables import Estimates, Transition
 from torchtd.errors import UsageError
-from torchtd.ops import Memory, Value, record
+from torchtd.ops import Memory, Program, Value, record
+from torchtd.ops.tape import current_tape
 from torchtd.settings.tuning import Tuning
 from torchtd.user_code import explain
 
@@ -31,13 +33,14 @@ class Needs(NamedTuple):
     step_bytes: int  # for each step that it remembers
 
 
+_INTERNAL = "usage", "own_reward"
 _known: dict[tuple, Needs] = {}
 _OFFERS: dict[type, str] = {
     Value: "a learner's numbers have no .{}; a row has .max(), .sum() and [action], and the rest "
     "are functions in torchtd.rules, such as argmax(q, state, t.tie_break)",
     Estimates: "a table has no .{}; read it as q[state] or q[state, action]",
     Transition: "a step has no .{}; it has "
-    + ", ".join(field.name for field in fields(Transition) if field.name != "usage"),
+    + ", ".join(field.name for field in fields(Transition) if field.name not in _INTERNAL),
 }
 
 
@@ -109,7 +112,8 @@ def _stand_in(
     memory = Memory(1, torch.device("cpu"), real)
     clock = Clock(memory, np.zeros(1, np.uint64), "steps")
     my = memory.scope("env").registers(state=torch.int32, reward=real, ended=torch.bool)
-    context = Context(memory, clock, tuning, (n_actions + 1, n_actions), reads | {"draws"})
+    scope = memory.scope("agent")  # so that its tables have the names that they have in a run
+    context = Context(scope, clock, tuning, (n_actions + 1, n_actions), reads | {"draws"})
 
     def step() -> None:
         action = agent.act(my.state)
@@ -120,6 +124,8 @@ def _stand_in(
     try:
         agent = Agent(algorithm, context, policies)
         program = record(step, real)
+        if agent.credit.combines_rewards:
+            record(lambda: _study_rewards(agent, program), real)
         varies = algorithm not in ALGORITHMS.values() and str(program) != str(record(step, real))
     except Exception as error:
         if isinstance(error, AttributeError) and type(error.obj) in _OFFERS:
@@ -132,6 +138,28 @@ def _stand_in(
             "Number() or a Table()."
         )
     return agent
+
+
+def _study_rewards(agent: Agent, step: Program) -> None:
+    """Note among the rule's reads whether its target changes the reward. `step` is all it does."""
+    context, credit, q = agent.context, agent.credit, agent.q
+    kinds = (torch.int32, torch.int32, context.memory.real, torch.int32, torch.bool, torch.bool)
+    my = context.memory.scope("probe").registers(
+        **dict(zip(Experience._fields, kinds, strict=True))
+    )
+    taken = Experience(*(getattr(my, name) for name in Experience._fields))
+    state, action = taken.state.below(context.n_states), taken.action.below(context.n_actions)
+    context.begin(state, 0)
+    t = agent.transition(q, taken._replace(state=state, action=action))
+    t, nodes = t.but(random=context.now.random), current_tape().nodes
+
+    # A copy of Q that the target reads only at S′ is bootstrapped from, as a target network is.
+    begin = len(nodes)
+    credit.own_reward(q, t)
+    copies = copies_of(q.table, step) & read_only_at(t.next_state.node, nodes[begin:])
+    credit.value_tables |= {table.name for table in copies}
+    if not is_just(t.reward.node, credit.own_reward(q, t).node, nodes):
+        context.usage.reads.update({"own_reward", *(VALUES + name for name in credit.value_tables)})
 
 
 def _refuse_misfits(algorithm: Algorithm, agent: Agent, tuning: Tuning) -> None:

@@ -2,13 +2,15 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from torchtd import checks
 from torchtd.algorithms.context import Context
-from torchtd.algorithms.tables import Estimates
+from torchtd.algorithms.tables import Estimates, Fit
 from torchtd.checks import to_numpy
 from torchtd.errors import UsageError
 from torchtd.ops import Operand, Value, clip
@@ -117,9 +119,15 @@ class Kept:
     """Something that each learner keeps. It is saved and resumed with the run."""
 
     name: str
+    built_in: bool
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        self.name, self.built_in = name, owner.__module__.startswith("torchtd.")
+
+    def fit(self, context: Context, field: str = "") -> Fit | None:
+        """The check on what a user's class stores as a whole number."""
+        what = f"the number assigned to {self.name}{field}"
+        return None if self.built_in else partial(_fitted, context, what)
 
     def make(self, context: Context) -> Any:
         raise NotImplementedError
@@ -151,7 +159,7 @@ class Table(Kept):
         whole: bool = False,
         exported: bool = True,
     ) -> None:
-        self.initial, self.per_action, self.whole = initial, per_action, whole
+        self.initial, self.per_action, self.whole = _initial(initial, whole), per_action, whole
         self.exported = exported
 
     def make(self, context: Context) -> Estimates:
@@ -160,7 +168,7 @@ class Table(Kept):
         table = context.table(self.name, width, dtype, self.initial)
         if self.exported:
             context.exports[self.name] = table
-        return context.estimates(table)
+        return context.estimates(table, fit=self.fit(context) if self.whole else None)
 
 
 class Number(Kept):
@@ -173,7 +181,7 @@ class Number(Kept):
     """
 
     def __init__(self, initial: float = 0, *, whole: bool = False, exported: bool = True) -> None:
-        self.initial, self.whole, self.exported = initial, whole, exported
+        self.initial, self.whole, self.exported = _initial(initial, whole), whole, exported
 
     def make(self, context: Context) -> Any:
         dtype = torch.int32 if self.whole else context.memory.real
@@ -184,11 +192,15 @@ class Number(Kept):
         return registers
 
     def __get__(self, part: Part | None, owner: type) -> Any:
-        return self if part is None else getattr(part._made[self.name], self.name)
+        if part is None:
+            return self
+        value = getattr(part._made[self.name], self.name)
+        return value.to(torch.int64) if self.whole and not self.built_in else value
 
     def __set__(self, part: Part, value: Operand) -> None:
         part._context.usage.require_writable()
-        setattr(part._made[self.name], self.name, _single(self.name, value))
+        value, fit = _single(self.name, value), self.whole and self.fit(part._context)
+        setattr(part._made[self.name], self.name, fit(value) if fit else value)
 
 
 class Metric(Kept):
@@ -206,6 +218,18 @@ class Metric(Kept):
     def __set__(self, part: Part, value: Operand) -> None:
         part._context.usage.require_writable()
         setattr(part._context.now.metrics, self.name, _single(self.name, value))
+
+
+def _initial(number: float, whole: bool) -> float:
+    return checks.whole("initial", number, -checks.MOST) if whole else number
+
+
+def _fitted(context: Context, what: str, number: Operand) -> Value:
+    if not isinstance(number, Value) or number.width == 1:
+        return context.faults.whole(number, what)
+    stored = number.to(torch.int32)
+    context.faults.require(~(stored != number).max(), f"{what} is not a 32-bit integer; use floor")
+    return stored
 
 
 def _single(name: str, value: Operand) -> Operand:

@@ -1,13 +1,15 @@
 """Planning: credit that learns a model from the real steps, and then learns from the model."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 
+from torchtd.algorithms.context import AddedTable, Context
 from torchtd.algorithms.credit import OneStep
 from torchtd.algorithms.parts import Number, Table
 from torchtd.algorithms.records import Record, Records
-from torchtd.algorithms.tables import Estimates, Transition, legal
+from torchtd.algorithms.tables import Estimates, Transition, legal, row_max
 from torchtd.ops import Value, constant, counting, repeat_while, sqrt, variables, when, where
 from torchtd.settings import Setting
 
@@ -16,11 +18,17 @@ class Outcome(NamedTuple):
     reward: Value
     next_state: Value
     terminated: Value
+    extra: Value | None = None  # to add to the target, where that changes the reward
 
 
 class Model(OneStep):
-    """Remembers what each tried pair has led to. Links count from 1, so that 0 is "none"."""
+    """Remembers what each tried pair has led to. Links count from 1, so that 0 is "none".
 
+    The clip of a mean is not the mean of the clips. So where the target changes the reward, each
+    mean reward has a Jensen gap beside it: the mean own reward, less the own reward of the mean.
+    """
+
+    combines_rewards = True
     planning_steps: Any = 10
     world_model: Any = "counts"
 
@@ -42,6 +50,38 @@ class Model(OneStep):
     outcomes = Records(next_state="state", terminated=bool, reward=float, count=int, sibling=int)
     outcome_link = Table(whole=True, exported=False)
 
+    def prepare(self, context: Context, q: Estimates) -> None:
+        if self.changes_reward:
+            real, outcomes = context.memory.real, self.outcomes
+            self.pair_gaps = context.table("pair_gaps", self.n_actions, real)
+            self.outcome_gaps = outcomes.buffer.add_column(context.memory, "outcome_gaps", real)
+            context.added[self.pair_gaps.name] = AddedTable(self.pair_link.table, 0, self.n_actions)
+            context.added[self.outcome_gaps.name] = AddedTable(outcomes.table, 0)
+
+    def pair_gap(self, state: Value, action: Value) -> Value | None:
+        return self.pair_gaps[state, action] if self.changes_reward else None
+
+    def outcome_gap(self, link: Value) -> Value | None:
+        return self.outcome_gaps[link - 1] if self.changes_reward else None
+
+    def next_gap(self, q: Estimates, t: Transition, gap: Value, mean: Value, n: Value) -> Value:
+        """The gap once `t` is the nth to be averaged into `mean`. A bonus or noise cancels."""
+        old, new = (
+            self.own_reward(q, t.but(reward=reward))
+            for reward in (mean, mean + (t.reward - mean) / n)
+        )
+        own_mean = old + gap + (self.own_reward(q, t) - (old + gap)) / n
+        return where(n > 1, own_mean - new, 0)
+
+    def modelled_target(
+        self, q: Estimates, t: Transition, state: Value, action: Value, outcome: Outcome
+    ) -> Value:
+        return self.corrected_target(q, self.imagine(q, t, state, action, outcome), outcome)
+
+    def corrected_target(self, q: Estimates, imagined: Transition, outcome: Outcome) -> Value:
+        target = self.target(q, imagined)
+        return target if outcome.extra is None else target + outcome.extra
+
     def pair(self, state: Value, action: Value) -> Record:
         """The pair's record, which is blank if the pair is new."""
         with when(self.state_link[state] == 0, rare=True):
@@ -56,19 +96,24 @@ class Model(OneStep):
         met.tried += new
         return self.pairs[link - 1]
 
-    def remember(self, t: Transition) -> None:
+    def remember(self, q: Estimates, t: Transition) -> None:
         pair = self.pair(t.state, t.action)
         reward = t.reward
         if self.world_model == "counts":
             with when(pair.varies | ((pair.visits > 0) & ~_same_end(pair, t)), rare=True):
-                self.count_outcome(pair, t)
+                self.count_outcome(q, pair, t)
             pair.visits += 1
+            if (gap := self.pair_gap(t.state, t.action)) is not None:
+                gap = self.next_gap(q, t, gap, pair.reward, pair.visits)
+                self.pair_gaps[t.state, t.action] = gap
             reward = pair.reward + (t.reward - pair.reward) / pair.visits
         pair.set(action=t.action, next_state=t.next_state, terminated=t.terminated, reward=reward)
 
-    def count_outcome(self, pair: Record, t: Transition) -> None:
+    def count_outcome(self, q: Estimates, pair: Record, t: Transition) -> None:
         with when(~pair.varies):
             self.add_outcome(t, pair, count=pair.visits, reward=pair.reward)
+            if (gap := self.pair_gap(t.state, t.action)) is not None:
+                self.outcome_gaps[self.outcomes.length - 1] = gap
             pair.varies = True
         search = variables(link=self.outcome_link[t.state, t.action])
         with repeat_while(
@@ -80,6 +125,9 @@ class Model(OneStep):
             search.link = self.outcomes.length
         outcome = self.outcomes[search.link - 1]
         outcome.count += 1
+        if (gap := self.outcome_gap(search.link)) is not None:
+            gap = self.next_gap(q, t, gap, outcome.reward, outcome.count)
+            self.outcome_gaps[search.link - 1] = gap
         outcome.reward += (t.reward - outcome.reward) / outcome.count
 
     def add_outcome(self, t: Transition, end: Record | Transition, **tally: Value) -> None:
@@ -88,6 +136,10 @@ class Model(OneStep):
             next_state=end.next_state, terminated=end.terminated, sibling=first, **tally
         )
         self.outcome_link[t.state, t.action] = self.outcomes.length
+
+
+def _outcome(record: Record, gap: Value | None) -> Outcome:
+    return Outcome(record.reward, record.next_state, record.terminated, gap)
 
 
 def _same_end(outcome: Record, t: Transition) -> Value:
@@ -99,12 +151,14 @@ class Dyna(Model):
 
     def assign(self, q: Estimates, t: Transition) -> None:
         super().assign(q, t)
-        self.remember(t)
+        self.remember(q, t)
         with counting(self.planning_steps, together=True):
             met = self.states[self.any_of(self.n_met)]
             state = met.state
             pair = self.pairs[state * self.n_actions + self.any_of(met.tried)]
-            super().assign(q, self.imagine(q, t, state, pair.action, self.sample(state, pair)))
+            outcome = self.sample(state, pair)
+            imagined = self.imagine(q, t, state, pair.action, outcome)
+            self.update(q, imagined, self.corrected_target(q, imagined, outcome))
 
     def any_of(self, count: Value) -> Value:
         """Quicker than `random.integer`, and even enough to plan by."""
@@ -113,6 +167,8 @@ class Dyna(Model):
     def sample(self, state: Value, pair: Record) -> Outcome:
         """One of the pair's outcomes, as often as it has come."""
         drawn = variables(reward=pair.reward, state=pair.next_state, terminated=pair.terminated)
+        gap = self.pair_gap(state, pair.action)
+        extra = None if gap is None else variables(gap=gap)
         if self.world_model == "counts":
             with when(pair.varies, rare=True):
                 link = self.outcome_link[state, pair.action]
@@ -121,9 +177,12 @@ class Dyna(Model):
                     found = self.outcomes[search.link - 1]
                     drawn.reward, drawn.state = found.reward, found.next_state
                     drawn.terminated = found.terminated
+                    if extra is not None:
+                        extra.gap = self.outcome_gaps[search.link - 1]
                     search.ticket -= where(found.sibling > 0, found.count, search.ticket + 1)
                     search.link = found.sibling
-        return Outcome(drawn.reward, self.as_state(drawn.state), drawn.terminated)
+        gap = None if extra is None else extra.gap
+        return Outcome(drawn.reward, self.as_state(drawn.state), drawn.terminated, gap)
 
 
 class DynaPlus(Dyna):
@@ -132,19 +191,35 @@ class DynaPlus(Dyna):
     kappa: Any = 1e-4
     last_tried = Table(whole=True, exported=False)
 
-    def remember(self, t: Transition) -> None:
+    def remember(self, q: Estimates, t: Transition) -> None:
         with when(self.state_link[t.state] == 0, rare=True):
             allowed = legal(self.last_tried, t.state)
             with counting(self.n_actions) as turn, when(allowed[self.as_action(turn)]):
                 untried = self.as_action(turn)  # is modelled as staying put for no reward
                 self.pair(t.state, untried).set(action=untried, next_state=t.state)
-        super().remember(t)
+        super().remember(q, t)
         self.last_tried[t.state, t.action] = self.steps
+        if self.changes_reward and self.world_model == "last":
+            self.pair(t.state, t.action).visits = 1  # marks it as tried, even at step 0
 
     def sample(self, state: Value, pair: Record) -> Outcome:
-        reward, *end = super().sample(state, pair)
+        outcome = super().sample(state, pair)
         waited = self.steps.to(torch.int32) - self.last_tried[state, pair.action]
-        return Outcome(reward + self.kappa * sqrt(waited), *end)
+        if outcome.extra is None:
+            return outcome._replace(reward=outcome.reward + self.kappa * sqrt(waited))
+        return outcome._replace(extra=outcome.extra + self.kappa * sqrt(waited))  # never clipped
+
+    def corrected_target(self, q: Estimates, imagined: Transition, outcome: Outcome) -> Value:
+        """An untried action's own reward is 0, whatever the target makes of a reward of 0."""
+        if outcome.extra is None:
+            return self.target(q, imagined)
+        place = imagined.state, imagined.action
+        tried = (self.pairs[self.pair_link[place] - 1].visits > 0) | (self.last_tried[place] > 0)
+        own_reward, target = self.own_reward(q, imagined), self.target(q, imagined)
+        greedy = imagined.discount * row_max(q, imagined.next_state)
+        # A bonus such as 1 / √visits is infinite here, and hides the target's own bootstrap.
+        later = where(abs(own_reward) < math.inf, target - own_reward, greedy)
+        return where(tried, target, later) + outcome.extra
 
 
 class PrioritizedSweeping(Model):
@@ -161,8 +236,8 @@ class PrioritizedSweeping(Model):
     queue_link = Table(whole=True, exported=False)
     queued = Number(whole=True, exported=False)
 
-    def remember(self, t: Transition) -> None:
-        super().remember(t)
+    def remember(self, q: Estimates, t: Transition) -> None:
+        super().remember(q, t)
         first = self.source_link[t.next_state]
         search = variables(link=first)
 
@@ -177,7 +252,7 @@ class PrioritizedSweeping(Model):
             self.source_link[t.next_state] = self.sources.length
 
     def assign(self, q: Estimates, t: Transition) -> None:
-        self.remember(t)
+        self.remember(q, t)
         self.consider(q, t, t.state, t.action)
         left = variables(updates=self.planning_steps)
         with repeat_while(lambda: (left.updates > 0) & (self.queued > 0)):
@@ -193,13 +268,15 @@ class PrioritizedSweeping(Model):
     def expected(self, q: Estimates, t: Transition, state: Value, action: Value) -> Value:
         """The mean target over the pair's outcomes."""
         pair = self.pairs[self.pair_link[state, action] - 1]
-        mean = variables(target=self.target(q, self.imagine(q, t, state, action, pair)))
+        only = _outcome(pair, self.pair_gap(state, action))
+        mean = variables(target=self.modelled_target(q, t, state, action, only))
         with when(pair.varies):
             search = variables(link=self.outcome_link[state, action])
             mean.target = 0
             with repeat_while(lambda: search.link > 0):
                 found = self.outcomes[search.link - 1]
-                target = self.target(q, self.imagine(q, t, state, action, found))
+                outcome = _outcome(found, self.outcome_gap(search.link))
+                target = self.modelled_target(q, t, state, action, outcome)
                 mean.target += found.count / pair.visits * target
                 search.link = found.sibling
         return mean.target

@@ -50,6 +50,8 @@ class RecordList:
 
     def __init__(self, declared: Records, context: Context) -> None:
         self.context, self.name = context, declared.name
+        whole = (name for name, kind in declared.fields.items() if kind is int)
+        self.fits = {name: declared.fit(context, f".{name}") for name in whole}
         self.word = torch.int32 if context.memory.real == torch.float32 else torch.int64
         self.fields: dict[str, _Field] = {}
         width, shared, used = 0, 0, 31
@@ -110,6 +112,8 @@ class Record:
         if kind is float:
             return word.view(records.context.memory.real)
         value = word.to(torch.int32)
+        if records.fits.get(name):
+            return value.to(torch.int64)
         if bits:
             value = (value >> shift if shift else value) & (2**bits - 1)
         bound = records.bound_of(kind)
@@ -133,6 +137,8 @@ class Record:
             if kind is float:
                 words[column] = as_value(value, records.context.memory.real).view(records.word)
                 continue
+            if fit := records.fits.get(name):
+                value = fit(value)
             word = as_value(as_value(value, torch.bool) if kind is bool else value, torch.int32)
             if bits:
                 rest = words.get(column, records.table[self._index][column])

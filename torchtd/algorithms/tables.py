@@ -1,7 +1,8 @@
 """Reading and writing estimates: the words that rules are written in."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch
 from torchtd.ops import Operand, Table, Value, constant, maximum, where
 
 Place = Value | tuple[Value, Value | int]
+# Checks that a number is a 32-bit integer, and gives it as one. What is stored through one is read
+# as int64, so that a sum that passes 2³¹ reaches the check, and has not wrapped around.
+Fit = Callable[[Operand], Value]
 
 
 @dataclass
@@ -18,6 +22,13 @@ class Usage:
 
     reads: set[str] = field(default_factory=set)
     read_only_in: str | None = None
+    zeroed: frozenset[str] = frozenset()  # the names of the tables that read as 0 just now
+
+    @contextmanager
+    def zeroing(self, tables: Iterable[str]) -> Iterator[None]:
+        before, self.zeroed = self.zeroed, frozenset(tables)
+        yield
+        self.zeroed = before
 
     def require_writable(self) -> None:
         if self.read_only_in:
@@ -42,12 +53,14 @@ class Estimates:
     counts: "Estimates | None" = None
     usage: Usage = field(default_factory=Usage)
     n_states: int = 0  # which marks a value as a state; the table may grow past it
+    fit: Fit | None = None  # of a user's whole numbers
 
     def __getitem__(self, place: Place) -> Value:
         return gather(self, *place) if isinstance(place, tuple) else row(self, place)
 
     def __setitem__(self, place: Place, value: Operand) -> None:
         self.usage.require_writable()
+        value = self.fit(value) if self.fit else value
         self.table[self.entry(*place) if isinstance(place, tuple) else self.row_of(place)] = value
 
     @property
@@ -127,6 +140,7 @@ class Transition:
     chance: Any = None
     next_chance: Any = None
     random: Any = None
+    own_reward: Any = None  # of a remembered step, where the target changes the reward
     usage: Usage = field(default_factory=Usage)
 
     def __getattribute__(self, name: str) -> Any:
@@ -150,14 +164,20 @@ Target = Callable[[Estimates, Transition], Value]
 
 def row(q: Estimates, state: Value) -> Value:
     """Q(state, ·), [n_envs, A]."""
-    return _checked(q).table[q.row_of(state)]
+    return _as_seen(q, _checked(q).table[q.row_of(state)])
 
 
 def gather(q: Estimates, state: Value, action: Value | int | None = None) -> Value:
     """Q(state, action), or V(state)."""
     if _checked(q).table.width > 1 and action is None:
         raise TypeError("Q needs an action; to learn V, use Algorithm(target, predicts=True)")
-    return q.table[q.entry(state, 0 if action is None else action)]
+    return _as_seen(q, q.table[q.entry(state, 0 if action is None else action)])
+
+
+def _as_seen(q: Estimates, stored: Value) -> Value:
+    if q.table.name in q.usage.zeroed:
+        return constant([0] * stored.width, stored.dtype)
+    return stored.to(torch.int64) if q.fit else stored
 
 
 def ahead(q: Estimates, t: Transition) -> Value:

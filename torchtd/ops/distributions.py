@@ -1,7 +1,8 @@
 """Random draws for users' code. Each has its exact distribution, up to rounding."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -139,6 +140,13 @@ class Random:
             under = log(v * height / (a / (margin * margin) + b)) <= log_chance(k)
             my.wanted = ~(under & (k >= 0) & (k <= most))
         return my.count.to(torch.int32)
+
+    @contextmanager
+    def _rewinding(self) -> Iterator[None]:
+        """The draws made in this block are made again after it."""
+        drawn = self._my.drawn
+        yield
+        self._my.drawn = drawn
 
     def _bits(self) -> Value:
         number = self._my.drawn

@@ -150,7 +150,8 @@ class Keywords(TypedDict, total=False):
         ),
     ]
     planning_steps: Annotated[
-        Numbers | None, Setting(10, "planning updates after each real step", low=0, whole=True)
+        Numbers | None,
+        Setting(10, "planning updates after each real step", low=0, high=10**7, whole=True),
     ]
     kappa: Annotated[Scheduled, Setting(1e-4, "κ, Dyna-Q+'s bonus for untried time", low=0)]
     theta: Annotated[Scheduled, Setting(1e-4, "the least error that is worth sweeping", low=0)]

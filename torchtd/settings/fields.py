@@ -106,7 +106,7 @@ class Setting:
         if self.whole:
             good &= given == given.round()
         if not good.all():
-            raise UsageError(f"{self.name} must be {self.range}, not {given[~good].flat[0]:g}.")
+            raise UsageError(f"{self.name} must be {self.range}, not {given[~good].flat[0]:.10g}.")
         return given
 
     @property
@@ -118,6 +118,8 @@ class Setting:
             span = "above 0"
         elif math.isinf(self.high) or (self.whole and self.high >= checks.MOST):
             span = "" if math.isinf(self.low) else f"{self.low:g} or more"
+        elif self.whole:
+            span = f"from {self.low:,.0f} to {self.high:,.0f}"
         else:
             span = f"from {self.low:g} to {self.high:g}"
         return ", ".join(filter(None, ["a whole number" * self.whole, span])) or "a number"

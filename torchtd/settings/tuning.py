@@ -7,6 +7,7 @@ import numpy as np
 
 from torchtd import checks
 from torchtd.errors import UsageError
+from torchtd.settings.declarations import SETTINGS
 from torchtd.settings.fields import Setting
 from torchtd.settings.values import Settings
 
@@ -78,7 +79,12 @@ def _schedule(setting: Setting, value: Any, n_envs: int, budget: int | None) -> 
                 f"{name} has shape {list(given.shape)}. Give one number, or one for each of the "
                 f"{n_envs} learners; to compare several values, use sweep."
             )
-        # No count that a kernel keeps passes MOST, so a larger whole number means the same.
+        if setting.whole and name not in SETTINGS and np.abs(given).max() > checks.MOST:
+            raise UsageError(
+                f"{name} is a 32-bit integer, at most {checks.MOST:,} in size, and cannot be "
+                f"{given.flat[np.abs(given).argmax()]:g}. Declare it without whole=True."
+            )
+        # No count that a kernel keeps passes MOST, so a larger built-in limit means the same.
         start = spread(given.clip(-checks.MOST, checks.MOST) if setting.whole else given)
         return Schedule("constant", start, start, spread(1))
     kind, *texts = value.split(":")

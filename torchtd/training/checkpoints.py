@@ -62,7 +62,9 @@ class Checkpoints:
         if wave in self.under_way:
             state, format = self.under_way.pop(wave)
             if format == 1:
-                state = format_1.checkpoint(state, trainer.plan.record, trainer.state())
+                added = trainer.population.context.added  # which `restore` fills in
+                fresh = {name: each for name, each in trainer.state().items() if name not in added}
+                state = format_1.checkpoint(state, trainer.plan.record, fresh)
             trainer.restore(state)
         self.current = wave, trainer
         return trainer

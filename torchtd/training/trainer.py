@@ -184,7 +184,7 @@ class Trainer:
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
         if self._stepped:
             self._stepped.restore(state)
-        self.memory.restore(self.metrics.from_saved(state))
+        self.memory.restore(self.metrics.from_saved(self.population.context.completed(state)))
         self.evaluations |= {
             name: each.clone()
             for name, each in named(CURVES + EVAL, state).items()
