@@ -3,7 +3,7 @@
 import torch
 
 from torchtd.errors import UsageError
-from torchtd.ops import Memory, Table, Value
+from torchtd.ops import Memory, Value
 from torchtd.ops.memory import require_memory
 
 _FIRST_CAPACITY = 64
@@ -27,11 +27,6 @@ class Buffer:
         ]
         self.my = memory.registers(length=torch.int32, oldest=torch.int32)
         self.room = memory.given(torch.int32, capacity=rows)
-
-    def add_column(self, memory: Memory, name: str, dtype: torch.dtype) -> Table:
-        """One more number for each entry."""
-        self.tables.append(memory.table(f"buffer_{name}", self.tables[0].rows, 1, dtype))
-        return self.tables[-1]
 
     def has_room(self) -> Value:
         return self.my.length <= self.room.capacity - self.headroom

@@ -31,7 +31,7 @@ class AddedTable(NamedTuple):
 
     like: Table
     fill: float
-    width: int = 1
+    width: int
 
 
 class Context:
@@ -94,6 +94,16 @@ class Context:
         before, self.usage.read_only_in = self.usage.read_only_in, method
         yield
         self.usage.read_only_in = before
+
+    def beside(self, name: str, like: Table, width: int = 1, fill: float = 0) -> Table:
+        """A table that grows with `like`, and is all `fill` after an older checkpoint."""
+        if buffer := next((each for each in self.buffers if like in each.tables), None):
+            table = self.memory.table(f"buffer_{name}", like.rows, width, self.memory.real)
+            buffer.tables.append(table)
+        else:
+            table = self.table(name, width, self.memory.real)
+        self.added[table.name] = AddedTable(like, fill, width)
+        return table
 
     def completed(self, saved: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """A checkpoint, with the tables that have been added since it was written."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchtd.algorithms.buffer import Buffer
-from torchtd.algorithms.context import AddedTable, Context
+from torchtd.algorithms.context import Context
 from torchtd.algorithms.credit import Credit
 from torchtd.algorithms.tables import Estimates, Transition, ahead
 from torchtd.ops import Value, constant, counting, power, repeat_while, variables, when, where
@@ -36,8 +36,6 @@ class History(Buffer):
         self.rewards[place] = t.reward
         if "chances" in self.more:
             self.more["chances"][place] = t.chance
-        if "own_rewards" in self.more:
-            self.more["own_rewards"][place] = t.own_reward
         self.my.length += 1
 
     def step(self, k: Value | int, prefix: str = "") -> dict[str, Value]:
@@ -59,16 +57,16 @@ class Returns(Credit):
     def prepare(self, context: Context, q: Estimates) -> None:
         columns = ["chances"] * ("chance" in context.reads)
         columns += ["weights"] * bool(self.weight and self.weighs_whole_returns)
-        columns += ["own_rewards"] * self.changes_reward
-        self.history = history = History(context, *columns)
-        self.own_rewards = history.more.get("own_rewards")
-        if self.own_rewards:
-            context.added[self.own_rewards.name] = AddedTable(history.rewards, math.nan)
+        self.history = History(context, *columns)
+        self.own_rewards = None
+        if self.changes_reward:
+            self.own_rewards = context.beside("own_rewards", self.history.rewards, fill=math.nan)
 
     def remember(self, q: Estimates, t: Transition) -> Transition:
         """Add `t` to the history, and return it with its own reward, which is settled now."""
-        if self.changes_reward:
+        if self.own_rewards:
             t = t.but(own_reward=self.own_reward(q, t))
+            self.own_rewards[self.history.place(self.history.my.length)] = t.own_reward
             self.target(q, t)  # uses up those draws, so that no other draw repeats them
         self.history.append(t)
         return t
@@ -80,7 +78,7 @@ class Returns(Credit):
         return where(t.own_reward == t.own_reward, t.own_reward, self.own_reward(q, t))
 
     def one_step_return(self, q: Estimates, t: Transition) -> Value:
-        """The target from today's values, with any bonus or noise as it was at the step itself."""
+        """The target from the present values, with any bonus or noise as it was at its step."""
         if not self.changes_reward:
             return self.target(q, t)
         settled, now = self.reward(q, t), self.own_reward(q, t)
@@ -131,17 +129,20 @@ class NStep(Returns):
         if self.weight is None:
             with when(t.ended & (pending.length > _LONG), rare=True):
                 self._finish_long_episode(q, t)
+        # Most learners have one update due, so they make it together. Episodes end one by one.
+        with when(pending.length >= self.n_step, rare=True):
+            self._update_oldest(q, t, together=True)
+        with repeat_while(lambda: t.ended & (pending.length > 0)):
+            self._update_oldest(q, t, together=False)
 
-        def due() -> Value:
-            return (pending.length >= self.n_step) | (t.ended & (pending.length > 0))
-
-        with repeat_while(due):
-            folded = variables(total=self.one_step_return(q, t))
-            with counting(pending.length - 1) as back:
-                earlier = self.recall(q, pending.length - 2 - back, t)
-                folded.total = self.extend(q, earlier, folded.total)
-            self.update(q, self.recall(q, 0, t), folded.total)
-            self.history.drop(1)
+    def _update_oldest(self, q: Estimates, t: Transition, together: bool) -> None:
+        pending = self.history.my
+        folded = variables(total=self.one_step_return(q, t))
+        with counting(pending.length - 1, together) as back:
+            earlier = self.recall(q, pending.length - 2 - back, t)
+            folded.total = self.extend(q, earlier, folded.total)
+        self.update(q, self.recall(q, 0, t), folded.total)
+        self.history.drop(1)
 
     def _finish_long_episode(self, q: Estimates, t: Transition) -> None:
         """A return is linear in the bootstrap, so it need only be told how that has moved."""

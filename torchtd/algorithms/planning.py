@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtd.algorithms.context import AddedTable, Context
 from torchtd.algorithms.credit import OneStep
 from torchtd.algorithms.parts import Number, Table
 from torchtd.algorithms.records import Record, Records
@@ -50,13 +49,10 @@ class Model(OneStep):
     outcomes = Records(next_state="state", terminated=bool, reward=float, count=int, sibling=int)
     outcome_link = Table(whole=True, exported=False)
 
-    def prepare(self, context: Context, q: Estimates) -> None:
+    def prepare(self, context: Any, q: Estimates) -> None:
         if self.changes_reward:
-            real, outcomes = context.memory.real, self.outcomes
-            self.pair_gaps = context.table("pair_gaps", self.n_actions, real)
-            self.outcome_gaps = outcomes.buffer.add_column(context.memory, "outcome_gaps", real)
-            context.added[self.pair_gaps.name] = AddedTable(self.pair_link.table, 0, self.n_actions)
-            context.added[self.outcome_gaps.name] = AddedTable(outcomes.table, 0)
+            self.pair_gaps = context.beside("pair_gaps", self.pair_link.table, self.n_actions)
+            self.outcome_gaps = context.beside("outcome_gaps", self.outcomes.table)
 
     def pair_gap(self, state: Value, action: Value) -> Value | None:
         return self.pair_gaps[state, action] if self.changes_reward else None
@@ -203,11 +199,12 @@ class DynaPlus(Dyna):
             self.pair(t.state, t.action).visits = 1  # marks it as tried, even at step 0
 
     def sample(self, state: Value, pair: Record) -> Outcome:
-        outcome = super().sample(state, pair)
+        reward, next_state, terminated, extra = super().sample(state, pair)
         waited = self.steps.to(torch.int32) - self.last_tried[state, pair.action]
-        if outcome.extra is None:
-            return outcome._replace(reward=outcome.reward + self.kappa * sqrt(waited))
-        return outcome._replace(extra=outcome.extra + self.kappa * sqrt(waited))  # never clipped
+        bonus = self.kappa * sqrt(waited)
+        if extra is None:
+            return Outcome(reward + bonus, next_state, terminated)
+        return Outcome(reward, next_state, terminated, extra + bonus)  # so that it is not clipped
 
     def corrected_target(self, q: Estimates, imagined: Transition, outcome: Outcome) -> Value:
         """An untried action's own reward is 0, whatever the target makes of a reward of 0."""

@@ -1,13 +1,13 @@
 """From LLVM IR to machine code.
 
 LLVM cannot be interrupted, and a process that exits while a thread is in it crashes. So long IR is
-compiled by a child process, which Ctrl-C can kill. The child runs this file, which therefore
-imports nothing from torchtd.
+compiled by a child process, which Ctrl-C can kill. The child runs this file, and must not
+import torchtd, which is slow to load.
 """
 
 import os
-import subprocess
 import sys
+from subprocess import PIPE, Popen
 
 import llvmlite.binding as llvm
 
@@ -30,16 +30,19 @@ def compile_interruptibly(source: str) -> bytes:
     """The same, for this machine."""
     if len(source) <= _LONGEST_IN_PROCESS:
         return compile_here(source, this_machine())
-    child = subprocess.run(
-        [sys.executable, "-P", __file__],
-        input=source.encode(),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-    )
+    from torchtd.parallel import interruptibly
+
+    command = [sys.executable, "-P", __file__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment)
+    try:
+        machine_code, complaint = interruptibly(lambda: child.communicate(source.encode()))
+    finally:
+        child.kill()
     if child.returncode:
-        reason = child.stderr.decode(errors="replace")
+        reason = complaint.decode(errors="replace")
         raise RuntimeError(f"LLVM's process ended with status {child.returncode}. {reason}")
-    return child.stdout
+    return machine_code
 
 
 def this_machine() -> llvm.TargetMachine:

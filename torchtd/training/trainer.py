@@ -39,7 +39,8 @@ class Trainer:
         self.scorer = scorer_for(plans)
         self.metrics = OnlineMetrics(population)
         # The last evaluation is left to the run, which does it when it is first asked.
-        self.evaluation_points = marks(plan.budget, settings.evaluations or 1)[:-1].tolist()
+        points = marks(plan.budget, settings.evaluations or 1)[:-1].tolist()
+        self.evaluation_points = {point: column for column, point in enumerate(points)}
         self.stops = sorted({*self.evaluation_points, *settings.snapshots, plan.budget})
         shape = memory.n_envs, len(self.evaluation_points)
         self.evaluations = {
@@ -127,7 +128,7 @@ class Trainer:
             scores = self.scorer.evaluate(results)
             self.evaluation_seconds = time.perf_counter() - began
             for name, curve in self.evaluations.items():
-                curve[:, self.evaluation_points.index(stop)] = scores[name]
+                curve[:, self.evaluation_points[stop]] = scores[name]
         self.stops_done += 1
 
     def _tables_at(self, stop: int) -> dict[str, torch.Tensor]:
