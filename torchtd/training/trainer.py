@@ -39,7 +39,8 @@ class Trainer:
         self.scorer = scorer_for(plans)
         self.metrics = OnlineMetrics(population)
         # The last evaluation is left to the run, which does it when it is first asked.
-        self.evaluation_points = marks(plan.budget, settings.evaluations or 1)[:-1].tolist()
+        points = marks(plan.budget, settings.evaluations or 1)[:-1].tolist()
+        self.evaluation_points = {point: column for column, point in enumerate(points)}
         self.stops = sorted({*self.evaluation_points, *settings.snapshots, plan.budget})
         shape = memory.n_envs, len(self.evaluation_points)
         self.evaluations = {
@@ -127,7 +128,7 @@ class Trainer:
             scores = self._scorer(training_goes_on=True).evaluate(results)
             self.evaluation_seconds = time.perf_counter() - began
             for name, curve in self.evaluations.items():
-                curve[:, self.evaluation_points.index(stop)] = scores[name]
+                curve[:, self.evaluation_points[stop]] = scores[name]
         self.stops_done += 1
 
     def _scorer(self, training_goes_on: bool) -> Scorer:
@@ -195,7 +196,7 @@ class Trainer:
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
         if self._stepped:
             self._stepped.restore(state)
-        self.memory.restore(self.metrics.from_saved(state))
+        self.memory.restore(self.metrics.from_saved(self.population.context.completed(state)))
         self.evaluations |= {
             name: each.clone()
             for name, each in named(CURVES + EVAL, state).items()
