@@ -9,7 +9,7 @@ from torchtd.envs.finite.textbook import register
 from torchtd.errors import UsageError
 from torchtd.settings import Settings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # These are imported on first use, so that `--help` and `gymnasium.make` do not wait for torch.
 _MODULES = {
