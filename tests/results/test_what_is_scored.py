@@ -236,3 +236,11 @@ def test_a_value_for_each_learner_sets_their_number(env):
     assert torchtd.train(env=env, alpha=np.linspace(0.1, 0.5, 32), steps=1).n_envs == 32
     shape = torchtd.solve(env).q.shape
     assert torchtd.train(env=env, init=np.zeros((5, *shape)), steps=1).n_envs == 5
+
+
+def test_quitting_is_not_best_where_going_on_earns_without_bound():
+    stay, quit = [(1, 0, 1, False)], [(1, 0, 5, True)]
+    mdp = torchtd.MDP.from_table({0: [stay, quit]}, start=0)
+    run = torchtd.train("q_learning", mdp, init=[[[0, 1]], [[1, 0]]] * np.ones(1), alpha=0, steps=5)
+    assert run.best_learner == 1 and run.policy(0) == 0
+    assert "without bound" in str(run) and "worst" not in str(run)

@@ -41,7 +41,7 @@ def test_it_opens_whole(old, folder):
         np.testing.assert_allclose(now[name], before, rtol=1e-9, atol=1e-12, err_msg=name)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "average_reward_trap"])
+@pytest.mark.parametrize("case", CASES)
 def test_it_resumes_to_the_same_bits(old, case, tmp_path):
     now, expected = shown(resumed(old, case, tmp_path)), np.load(old / case / "finished.npz")
     for name in expected:
@@ -63,3 +63,11 @@ def test_a_resumed_runs_regret_is_episodic_from_its_first_episode(old, case, tmp
     np.testing.assert_allclose(run.scores["regret"], fresh.scores["regret"], rtol=1e-5)
     curves = (each.mean_curves["charts/regret"].mean for each in (run, fresh))
     np.testing.assert_allclose(*curves, rtol=1e-5)
+
+
+def test_a_run_that_restarted_at_a_trap_goes_on_as_it_began(old, tmp_path):
+    shutil.copytree(old / "average_reward_trap" / "stopped", tmp_path / "run")
+    with pytest.raises(torchtd.UsageError, match="the saved one is used"):
+        torchtd.train(**RUNS["average_reward_trap"], resume=tmp_path / "run")
+    shutil.copytree(old / "trap" / "stopped", tmp_path / "discounted")
+    assert torchtd.train(**RUNS["trap"], resume=tmp_path / "discounted").finished

@@ -105,7 +105,7 @@ class Agent:
         method = getattr(self.algorithm, name)
 
         def call(q: Estimates, argument: Transition | Value) -> Value:
-            with context.reading(label):
+            with context.reading(label), context.recording(method, type(self.algorithm)):
                 result = method(q, argument)
             is_number = name == "weight" and isinstance(result, int | float)
             if not (is_number or (isinstance(result, Value) and result.width == width)):
@@ -164,7 +164,8 @@ class Agent:
 
         error = self.credit.target(q, afresh()) - q[state, action]
         self.credit.counts_visits = False
-        self.algorithm.learn(q, afresh())
+        with context.recording(self.algorithm.learn):
+            self.algorithm.learn(q, afresh())
         if not self.credit.counts_visits:  # the algorithm made its own update
             self.credit.visit(q, t)
 

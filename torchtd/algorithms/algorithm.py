@@ -103,7 +103,8 @@ class Algorithm(Part):
 
     def learn(self, q: Estimates, t: Transition) -> None:
         """Learn from a step. This is the place to change tables, numbers and metrics."""
-        self._credit.assign(q, t)
+        with self._context.recording(self._credit.assign):
+            self._credit.assign(q, t)
 
     def values(self, q: Estimates, state: Value) -> Value:
         """The row that ε-greedy or softmax acts on: by default the sum of the tables' rows."""

@@ -1,8 +1,8 @@
 """What the parts of one learner share: its memory, its clock and its settings."""
 
 import copy
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torchtd.ops import Memory, Registers, Table, Value, constant, variables
 from torchtd.ops.arrays import Arrays
 from torchtd.ops.distributions import Random
 from torchtd.ops.faults import Faults
+from torchtd.ops.tape import intercepted_by
 from torchtd.settings.tuning import Tuning
 
 
@@ -88,6 +89,11 @@ class Context:
             bits = partial(_bits, self.clock, self.usage, phase << 28)
             self.now.random = Random(bits, self.memory, self.faults)
         self.now.metrics = variables(**dict.fromkeys(self.metrics, constant(0, self.memory.real)))
+
+    def recording(self, *code: Callable) -> AbstractContextManager:
+        """If any of `code` is a user's, whole numbers never wrap. torchtd's may, as hashes must."""
+        is_built_in = all(getattr(each, "__module__", "").startswith("torchtd.") for each in code)
+        return intercepted_by(None) if is_built_in else self.faults.checking_integers()
 
     @contextmanager
     def reading(self, method: str) -> Iterator[None]:

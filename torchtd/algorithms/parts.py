@@ -95,11 +95,11 @@ class Part:
     def as_state(self, number: Value) -> Value:
         """A whole number as a state. One that is out of range stands for the nearer end."""
         context = self._context
-        return clip(number.to(torch.int32), 0, context.size.states - 1).below(context.n_states)
+        return _nearest_index(number, context.size.states - 1).below(context.n_states)
 
     def as_action(self, number: Value) -> Value:
         """A whole number as an action, in the same way."""
-        return clip(number.to(torch.int32), 0, self.n_actions - 1).below(self.n_actions)
+        return _nearest_index(number, self.n_actions - 1).below(self.n_actions)
 
     def __setattr__(self, name: str, value: Any) -> None:
         declared = getattr(type(self), name, None)
@@ -218,6 +218,11 @@ class Metric(Kept):
     def __set__(self, part: Part, value: Operand) -> None:
         part._context.usage.require_writable()
         setattr(part._context.now.metrics, self.name, _single(self.name, value))
+
+
+def _nearest_index(number: Value, last: Operand) -> Value:
+    whole = number if number.dtype == torch.int64 else number.to(torch.int32)
+    return clip(whole, 0, last).to(torch.int32, fits=True)
 
 
 def _initial(number: float, whole: bool) -> float:

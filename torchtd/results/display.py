@@ -92,7 +92,9 @@ def _best_learner(run: "Run") -> Iterator[Row]:
     if facts["best_learner"] is None or (run.mdp and run.n_envs == 1):
         return
     whose = f"for learner {facts['best_learner']}"
-    if run.mdp:
+    if run.mdp and facts["best_score"] is None:
+        yield "best learner", f"none {whose}, whose policy may never finish"
+    elif run.mdp:
         yield "best learner", f"{number(facts['best_score'])} {whose}, exactly"
     elif fresh := best_measurement(run):
         per_step = fresh.score == "reward_per_step"
@@ -135,6 +137,8 @@ def _unfinished(run: "Run") -> Iterator[Row]:
             yield row(stuck, "may not terminate, which reward per step does not hold against them")
     elif run.continuing:
         return
+    elif run.scores["optimal_return"].isposinf().any():
+        yield row(stuck, "may not terminate, so have no return; going on can earn without bound")
     elif (endless := stuck & returns.isnan()).any():
         yield row(endless, "may not terminate; they count as the worst")
     elif run.mdp:

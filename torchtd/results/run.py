@@ -397,7 +397,9 @@ class Run:
 
 
 def _best_among(learners: torch.Tensor, scores: dict[str, torch.Tensor], headline: str) -> int:
-    for name in (headline, "optimality_gap", STOCHASTIC.get(headline, headline)):
+    # Where going on can earn without bound, a policy that has no return may well be the best.
+    unbounded = headline == "greedy_return" and bool(scores["optimal_return"].isposinf().any())
+    for name in (headline, "optimality_gap", STOCHASTIC.get(headline, headline))[unbounded:]:
         merit = (SCORES[name].sign * scores[name][learners]).nan_to_num(-inf, inf, -inf)
         learners = learners[torch.isclose(merit, merit.max(), rtol=1e-12, atol=0)]
     return int(learners[0])

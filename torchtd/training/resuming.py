@@ -97,7 +97,8 @@ def _require_same(saved: RunRecord, now: RunRecord, given: dict[str, Any]) -> No
                 f"A resumed run keeps its settings, but {name} would change from {value} to "
                 f"{after['settings'][name]} (only {', '.join(movable)} may)."
             )
-    if "mdp/trapped" not in before["arrays"]:  # formats 1 and 2 did not tell traps from ends
+    # Formats 1 and 2 did not tell traps from ends. Only reward per step differs between them.
+    if "mdp/trapped" not in before["arrays"] and not saved.average_reward:
         after["arrays"] = {k: v for k, v in after["arrays"].items() if not k.endswith("/trapped")}
     if any(before[part] != after[part] for part in ("arrays", "observations", "actions")):
         raise UsageError(
