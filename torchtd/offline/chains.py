@@ -13,6 +13,7 @@ from torchtd.offline.empirical import Means, Model
 
 EXACT, ROUGH = 1e-14, 1e-4  # tolerances: for values, and for what only sizes an interval
 _PLAIN_SWEEPS, _KRYLOV_STEPS = 4, 100
+_GAP_BITS, _BAND_BITS = 8, 20  # a band of sizes ends at a gap this wide, or once it is this wide
 
 
 class NotConverged(UsageError):
@@ -68,6 +69,18 @@ class Chain:
     def total(self, rewards: np.ndarray, tolerance: float = EXACT) -> np.ndarray:
         """The expected discounted sum of `rewards`, [S] or [S, L], from each state.
 
+        Rewards of very different sizes are summed apart, so that a huge one hides no small one.
+        """
+        sizes = abs(rewards).reshape(len(rewards), -1).max(1)
+        if len(tops := scales(sizes)) < 2:
+            return self._total(rewards, tolerance)
+        band = np.searchsorted(tops, sizes)
+        parts = (np.where(band == k, rewards.T, 0).T for k in range(len(tops)))
+        return np.sum([self._total(part, tolerance) for part in parts], 0)
+
+    def _total(self, rewards: np.ndarray, tolerance: float) -> np.ndarray:
+        """The same, to within `tolerance` of the largest reward.
+
         Sweeps solve a chain without loops exactly, and BiCGSTAB one that mixes quickly. What is
         left is long and thin, as a maze is, and so is cheap to factorise.
         """
@@ -111,6 +124,18 @@ class Chain:
     def _factors(self) -> SuperLU:
         onward = diags_array(1.0 * self._swept) @ self.onward[:, :-2]
         return splu((eye_array(len(self._swept)) - onward).tocsc())
+
+
+def scales(sizes: np.ndarray) -> list[float]:
+    """Ascending bounds that sort `sizes` [n] into bands, each of about one size."""
+    if not np.isfinite(sizes).all():
+        return [np.inf]
+    tops, above = list[int](), np.inf
+    for exponent in np.unique(np.frexp(sizes[sizes > 0])[1])[::-1].tolist():
+        if above - exponent > _GAP_BITS or tops[-1] - exponent > _BAND_BITS:
+            tops.append(exponent)
+        above = exponent
+    return np.ldexp(1.0, tops[::-1]).tolist() if tops else []
 
 
 def among(states: np.ndarray, size: int) -> np.ndarray:

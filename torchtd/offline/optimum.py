@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from torchtd.offline.chains import Chain, NotConverged
+from torchtd.offline.chains import Chain, NotConverged, scales
 from torchtd.offline.empirical import Model
 
 _TIE = 1e-11  # actions this close, for the size of their values, are equal
+_FINE_ROUNDS = 30  # for gains that the rounding of the largest values may be mistaken for
 
 
 def optimum(logged: Chain, worst: float, floor: float) -> tuple[np.ndarray, float]:
@@ -26,12 +27,16 @@ def optimum(logged: Chain, worst: float, floor: float) -> tuple[np.ndarray, floa
 def _iterate(logged: Chain, unknown: float) -> tuple[np.ndarray, np.ndarray]:
     """Policy iteration from the logged behaviour: (pairs [S], values [S])."""
     model, values = logged.model, logged.values(unknown)
+    bands, fine_rounds = scales(abs(model.means.reward)), 0
+    finest = bands[0] / bands[-1] if bands else 1
     for _ in range(model.task.max_sweeps):
         q = model.means.reward + model.means.onward @ values
         best = np.maximum.reduceat(q, model.first_pair[:-1])
         tie = _TIE * abs(best)
         pairs = _preferred(model, q >= (best - tie)[model.pair_state])
-        if (best <= values[:-2] + tie + _TIE / 100 * abs(best).max()).all():
+        gain, rounding = (best - values[:-2] - tie).max(), _TIE / 100 * abs(best).max()
+        fine_rounds += gain <= rounding
+        if gain <= finest * rounding or fine_rounds > _FINE_ROUNDS:
             return pairs, best
         chain = Chain(model, model.means, model.taking(pairs))
         chain.require_limit("the log has a loop that earns reward")
