@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import linprog
 from test_exact_solve import close, dense, listed, random_mdp
 
-from torchtd import MDP, exact, solve
+from torchtd import MDP, exact, solve, sweep
 from torchtd.exact import long_run
 
 
@@ -152,3 +152,10 @@ def test_rewards_that_cancel_for_ever_have_no_total(rewards, moves):
     scores = exact.score_policies(loop, [[0, 0, 0]], 1)
     assert math.isnan(scores.start_value[0]) and scores.reward_per_step[0] == 0
     assert math.isnan(solve(loop, 1).start_value) and solve(loop, 1).gain == 0
+
+
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "Blackjack-v1", "torchtd/AccessControl-v0"])
+def test_what_is_printed_suits_any_encoding(env):
+    study = sweep(env=env, alpha=[0.1, 0.2], n_envs=2, steps=100)
+    for result in solve(env), solve(env, 1, policy="uniform"), study, study.runs[0]:
+        assert str(result).isascii() and repr(result).isascii()

@@ -71,3 +71,12 @@ def test_each_context_has_its_own_best_arm():
     result = fit(log.assign(user_id=np.arange(400) % 7), "model_optimum", bandit=True)
     assert result.recommended == {"day": 1, "evening": 0}
     assert result.summary["start_value"] == pytest.approx((5 + 10) / 2)
+
+
+def test_a_text_is_an_action_or_a_file_and_nothing_else(tmp_path):
+    log = pd.DataFrame({"action": ["red", "blue"] * 50, "reward": [1, 0] * 50})
+    (path := tmp_path / "policy.json").write_text('{"red": 0.25, "blue": 0.75}')
+    for policy in (path, str(path)):
+        assert torchtd.fit(log, policy=policy, bandit=True, state=()).value() == 0.25
+    with pytest.raises(torchtd.UsageError, match="'redd'"):
+        torchtd.fit(log, policy="redd", bandit=True, state=())

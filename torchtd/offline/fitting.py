@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from torchtd.checks import to_numpy, whole
-from torchtd.envs.labels import ONLY_STATE
+from torchtd.envs.given import from_file
+from torchtd.envs.labels import ONLY_STATE, listed
 from torchtd.errors import UsageError, unknown
 from torchtd.files import PathLike, require_room
 from torchtd.offline.columns import Layout
@@ -97,7 +98,7 @@ def fit(
             valued = _ALGOS[algo](valuer)
         else:
             if "state" not in steps.columns:
-                policy = _in_the_only_state(policy)
+                policy = _in_the_only_state(policy, listed(steps.actions))
             chances = chances_of(policy, steps, model)
             valued, figures["unsupported_share"] = valuer.given(chances)
             figures["behavior"] = "estimated" if steps.propensity is None else "logged"
@@ -120,10 +121,15 @@ def fit(
     return result
 
 
-def _in_the_only_state(policy: Any) -> Any:
+def _in_the_only_state(policy: Any, actions: list[Any]) -> Any:
     """For a log without states, an action or the actions' probabilities are a whole policy."""
-    if isinstance(policy, str | Integral):
-        return policy if policy == "uniform" else {ONLY_STATE: policy}
+    if isinstance(policy, str) and policy not in actions and not Path(policy).suffix:
+        if policy == "uniform":
+            return policy
+        raise unknown("action", policy, [*map(str, actions), "uniform"])
+    if isinstance(policy, Integral) or (isinstance(policy, str) and policy in actions):
+        return {ONLY_STATE: policy}
+    policy = from_file(policy, "policy")
     if hasattr(policy, "detach") or isinstance(policy, list | tuple | np.ndarray):
         row = to_numpy(policy)
         return row[None] if row.ndim == 1 and len(row) > 1 else policy
