@@ -309,6 +309,7 @@ def test_an_absorbing_state_with_no_reward_is_an_end():
     noisy = MDP.from_outcomes([0, 1], 0, 1.0, 1, 0.0, reward_std=[0, 1])
     assert not noisy.terminated.any()
     as_saved = mdp.to_arrays() | {"terminated": np.zeros(8, bool)}
+    del as_saved["trapped"]
     assert not MDP.from_saved(as_saved).terminated.any()
 
 

@@ -131,5 +131,6 @@ def test_older_renderers_and_any_pixels_make_a_gif(shade, tmp_path, monkeypatch)
         play(run, env=env, gif=tmp_path / "a.gif")
         with Image.open(tmp_path / "a.gif") as gif:
             assert np.asarray(gif.convert("RGB")).min() == 255
+        (tmp_path / "a.gif").unlink()
     with pytest.raises(UsageError, match="must return pixels, not None"):
         play(run, env=Painted(), gif=tmp_path / "a.gif")

@@ -72,7 +72,7 @@ def test_forms_of_a_policy(policy):
         ({"policy": {"new": {"email": 0.7}}}, "'new' .* sum to 1"),
         ({"policy": {"new": {"email": 2, "wait": -1}}}, "'new' .* sum to 1"),
         ({"policy": PLAN, "propensity": "terminated", "terminated": ()}, "holds False in row 1"),
-        ({"policy": "best"}, "torchtd.load"),
+        ({"policy": "best"}, "Unknown policy 'best'"),
     ],
 )
 def test_bad_policies(keywords, message):

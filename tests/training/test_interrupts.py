@@ -111,7 +111,7 @@ def test_a_launch_that_turns_slow_pauses_between_steps(impatient, tmp_path, monk
 
 class Sleepy(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(2)
-    steps, seconds = 0, 60
+    steps, seconds = 0, 0
 
     def reset(self, *, seed=None, options=None):
         return 0, {}
@@ -123,11 +123,19 @@ class Sleepy(gymnasium.Env):
 
 
 def test_an_env_that_never_answers_loses_no_step(impatient, tmp_path, monkeypatch):
+    launch = Trainer.launch
+
+    def sleepy_from_now(trainer):  # and not in the spare copies that are tried first
+        with monkeypatch.context() as patch:
+            patch.setattr(Sleepy, "seconds", 60)
+            launch(trainer)
+
+    monkeypatch.setattr(Trainer, "launch", sleepy_from_now)
     with pytest.raises(torchtd.Interrupted) as stop:
         torchtd.train(env=Sleepy, model="never", n_envs=2, steps=50, out=tmp_path)
     assert stop.value.run.execution.reached == 30
     assert (tmp_path / "checkpoint.safetensors").exists()
-    monkeypatch.setattr(Sleepy, "seconds", 0)
+    monkeypatch.undo()
     assert torchtd.train(env=Sleepy, resume=tmp_path).finished
 
 

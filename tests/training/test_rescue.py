@@ -74,21 +74,21 @@ class Failing(gymnasium.Env):
 
     observation_space = gymnasium.spaces.Discrete(1)
     action_space = gymnasium.spaces.Discrete(2)
-    steps = 0
+    steps, breaks_at = 0, 60
 
     def reset(self, *, seed=None, options=None):
         return 0, {}
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 60:
+        if self.steps == self.breaks_at:
             raise RuntimeError("the simulator has gone")
         return 0, float(action), True, False, {}
 
 
 @BOTH
 @pytest.mark.parametrize("saved", [True, False])
-def test_an_error_in_the_env(job, own, saved, tmp_path):
+def test_an_error_in_the_env(job, own, saved, tmp_path, monkeypatch):
     settings = {"model": "never", "n_envs": 3, "steps": 100, "epsilon": 1, "evaluations": 1}
     with pytest.raises(RuntimeError, match="has gone") as raised:
         job(env=Failing, **settings, **own, out=tmp_path if saved else None)
@@ -96,6 +96,7 @@ def test_an_error_in_the_env(job, own, saved, tmp_path):
         assert run.q[:, 0, 1].min() > 0.5 and run.execution.reached == 59
     if saved:
         assert_kept(raised.value, tmp_path, 1 + bool(own))
+        monkeypatch.setattr(Failing, "breaks_at", None)
         assert all(run.finished for run in runs_of(job(env=Failing, resume=tmp_path)))
 
 

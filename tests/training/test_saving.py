@@ -82,7 +82,7 @@ def from_another_run(path):
         ("inputs.safetensors", Path.unlink, "missing"),
         ("settings.json", lambda p: p.write_text("{"), "damaged"),
         ("settings.json", lambda p: p.write_text('{"theme": "dark"}'), "not written by torchtd"),
-        ("settings.json", lambda p: edit(p, '"format": 2', '"format": 3'), "newer release"),
+        ("settings.json", lambda p: edit(p, '"format": 3', '"format": 4'), "newer release"),
         ("settings.json", lambda p: edit(p, '"seed": 0', '"seed": 1'), "has been edited"),
         ("settings.json", Path.unlink, "not a run's folder"),
     ],

@@ -105,11 +105,11 @@ def test_each_learners_gamma_has_its_own_truth():
         )
 
 
-def test_training_goes_on_where_the_optimum_is_unbounded(caplog):
+def test_training_goes_on_where_the_optimum_is_unbounded():
     endless = torchtd.MDP([[[1.0]]], [[1.0]], time_limit=7)
     summary = torchtd.train("q_learning", endless, n_envs=2, steps=20, gamma=1).summary
     assert summary["greedy_return"] == 7 and summary["optimal_return"] == 7
-    assert "no exact values" in caplog.text
+    assert summary["value_error"] is None and summary["at_optimum"] == 1
 
 
 def test_only_what_is_asked_for_is_kept():
@@ -130,7 +130,7 @@ REFUSED = [
     ({"alpha": -0.1}, "alpha must be from 0 to 1"),
     ({"alpha": float("nan")}, "alpha must be from 0 to 1, not nan"),
     ({"alpha": "nan"}, "alpha must be"),
-    ({"alpha": [0.1, 0.2]}, "one for each of the 1024"),
+    ({"alpha": [0.1, 0.2], "n_envs": 3}, "one for each of the 3"),
     ({"alpha": "linear:0.5"}, "linear:START:END"),
     ({"alpha": "linear:0.5:2"}, "not 2"),
     ({"alpha": "linear:0.5:0:0"}, "fraction"),

@@ -34,7 +34,7 @@ class SteppedLoop:
         self._stops = np.array([*stops, -1])
         self._passing: dict[int, dict[str, torch.Tensor]] = {}
         self._envs: Any = None
-        self._paused = self._closed = False
+        self._started = self._paused = self._closed = False
         self.interruptible = False  # true in the env and the kernel, and false while tables move
 
         self._rows = memory.given(torch.int32, acted_in=0, action=-1, next_state=0, state=0)
@@ -80,7 +80,7 @@ class SteppedLoop:
         seeds = ((population.keys >> 1) ^ steps).tolist()
         self._generators = GlobalGenerators(seeds)
         self.interruptible = True
-        if steps.any():
+        if steps.any() and self._envs is None:
             self._open_as_at_first()
         with self._generators:
             envs = self._envs or self._open()
@@ -91,7 +91,7 @@ class SteppedLoop:
                 )
                 envs.write_to(self._shared)
             state, legal = envs.reset(seeds)
-        self.interruptible = False
+        self._started, self.interruptible = True, False
         _fill(self._rows["state"], state)
         _fill(self._port[-1], legal)
         population.abandon_episodes()
@@ -114,7 +114,7 @@ class SteppedLoop:
         env = replace(self.population.plan.env, trained_in=True)
         if env.vector_env is not None:
             return env
-        if self._envs is None and not self._closed:  # it was resumed with no steps left
+        if self._envs is None and not self._closed:  # it was resumed, and has taken no step since
             self._open_as_at_first()
             env = replace(env, trained_in=False)
         if self._envs is None or (self._closed and self.holds_resources):
@@ -140,7 +140,7 @@ class SteppedLoop:
     def advance(self, stop: int, steps: int) -> None:
         """Take up to `steps` steps, or fewer if that brings every learner to `stop`."""
         try:
-            if self._envs is None:
+            if not self._started:
                 self._start()
             self._advance(stop, steps)
         except BaseException:

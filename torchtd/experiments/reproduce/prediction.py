@@ -73,7 +73,7 @@ def batch_updating(n_envs: int, progress: bool, **job: Any) -> pd.DataFrame:
     def error(algo: Any, episodes: int) -> torch.Tensor:
         """[n_envs]. A state not yet visited keeps its first estimate."""
         seen = log.loc[log["age"] < episodes, ["episode", "label", "reward", "terminated"]]
-        fitted = torchtd.fit(seen, algo, gamma=1, state="label", n_envs=1, **job).values
+        fitted = torchtd.fit(seen, algo, gamma=1, state="label", n_envs=1).values
         v = fitted.set_index("state")["value"].reindex(range(5 * n_envs), fill_value=WALK_INIT)
         table = torch.tensor(v.to_numpy(), device="cpu").view(n_envs, 5)
         return (table - truth).square().mean(1).sqrt()
