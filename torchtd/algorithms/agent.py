@@ -102,10 +102,10 @@ class Agent:
     def _reading(self, name: str, width: int = 1) -> Callable[..., Value]:
         """One of the algorithm's methods that only read, with its result checked."""
         label, context = name.removeprefix("hopeful_"), self.context
-        method = getattr(self.algorithm, name)
+        method, owner = getattr(self.algorithm, name), type(self.algorithm)
 
         def call(q: Estimates, argument: Transition | Value) -> Value:
-            with context.reading(label), context.recording(method, type(self.algorithm)):
+            with context.reading(label), context.recording(method, owner):
                 result = method(q, argument)
             is_number = name == "weight" and isinstance(result, int | float)
             if not (is_number or (isinstance(result, Value) and result.width == width)):

@@ -15,6 +15,7 @@ from torchtd.checks import to_numpy
 from torchtd.errors import UsageError
 from torchtd.ops import Operand, Value, clip
 from torchtd.ops.distributions import Random
+from torchtd.ops.tape import intercepted_by
 from torchtd.settings import SETTINGS, Setting
 
 
@@ -229,6 +230,7 @@ def _initial(number: float, whole: bool) -> float:
     return checks.whole("initial", number, -checks.MOST) if whole else number
 
 
+@intercepted_by(None)  # this check names what is assigned to, so it goes first
 def _fitted(context: Context, what: str, number: Operand) -> Value:
     if not isinstance(number, Value) or number.width == 1:
         return context.faults.whole(number, what)
