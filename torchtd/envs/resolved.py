@@ -71,6 +71,12 @@ class ResolvedEnv:
         rows = 0 if self.observations.grows else self.observations.size
         return self.time_limit or max(MIN_CAP, CAP_PER_ROW * rows)
 
+    @property
+    def own_copies(self) -> list[Any] | None:
+        """The envs that exist already. A `SyncVectorEnv` adds nothing to its own but time."""
+        is_sync = type(self.vector_env) is SyncVectorEnv
+        return self.copies or (getattr(self.vector_env, "envs", None) if is_sync else None)
+
     def open(self, n_envs: int) -> Copies | Bridge:
         """The user's VectorEnv, the `copies`, or `n_envs` new envs, behind one interface."""
         codecs, envs = (self.observations, self.actions), self.vector_env
@@ -91,6 +97,6 @@ class ResolvedEnv:
             raise UsageError(
                 f"n_envs is {n_envs}, but the VectorEnv has {envs.num_envs}; leave n_envs out."
             )
-        if type(envs) is SyncVectorEnv:  # it adds nothing to its envs but time
-            return Copies(envs.envs, *codecs, **how)
+        if self.own_copies:
+            return Copies(self.own_copies, *codecs, **how)
         return Bridge(envs, *codecs, **how)

@@ -59,6 +59,10 @@ class Player:
 
     def measure(self, tables: torch.Tensor, chosen: list[int], score: str) -> list[Measurement]:
         """The greedy return or reward per step of the `chosen` learners, on fresh episodes."""
+        if len(chosen) < len(tables) and (copies := self.env.own_copies):
+            env = replace(self.env, copies=[copies[row] for row in chosen])  # the rest can be idle
+            few = Player(env, self.record, self.learners[chosen], self.longest_episodes[chosen], {})
+            return few.measure(tables[chosen], list(range(len(chosen))), score)
         quota, rounds = self._quota(_ROUND_SHARE), list[Any]()
         wanted = np.isin(np.arange(len(tables)), chosen)
         spent = np.zeros(len(tables), np.int64)
