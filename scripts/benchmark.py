@@ -21,6 +21,7 @@ ON_THE_CPU = (
     *(learning.scaling, stepping.stepping, stepping.vector_envs),
     *(extracting.extracting, extracting.extracted_training),
     *(solving.small_models, solving.against_quantecon, solving.large_maps),
+    solving.average_reward,
     *(fitting.fit_files, fitting.fit_sizes, fitting.honest_control, fitting.honest_evaluation),
 )
 TABLES = {table.__name__: table for table in ON_ANY_DEVICE + ON_THE_CPU}

@@ -103,6 +103,14 @@ def against_quantecon(bench: Bench) -> Rows:
         }
 
 
+def average_reward(bench: Bench) -> Rows:
+    """`solve` at γ = 1 on the models that never end, beside their usual γ, in seconds"""
+    for name, (make, gamma) in MODELS.items():
+        if not (mdp := make()).terminated.any():
+            discounted, endless = (bench.time(partial(solved, mdp, g)).seconds for g in (gamma, 1))
+            yield {"model": name, "discounted": f"{discounted:.2f}", "γ = 1": f"{endless:.2f}"}
+
+
 def large_maps(bench: Bench) -> Rows:
     """`solve` on slippery maps"""
     for side in (100, 300) if bench.quick else (300, 1000):

@@ -253,3 +253,16 @@ def test_a_logs_model_meets_the_env_by_labels():
 def test_fit_takes_a_function():
     log = torchtd.collect(MAZE, episodes=50)
     assert torchtd.fit(log, policy=lambda state: 1 + state, gamma=1).summary["start_value"] == -2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My policy\n\nstate,action\n0,1\n1,1\n2,1\n",
+        "sep=;\r\nState;Action\r\n0;1\r\n1;1\r\n2;1\r\n",
+        "state, action\n0, 1\n1, 1\n\n2, 1\n",
+    ],
+)
+def test_a_policy_as_people_save_it(text, tmp_path):
+    (path := tmp_path / "policy.csv").write_bytes(text.encode())
+    assert torchtd.solve(torchtd.MDP.from_map("S..G"), 1, policy=path).start_value == -3

@@ -19,6 +19,8 @@ from torchtd.files import PathLike, from_spreadsheet
 
 _FAR = 1e30  # in place of an outer bin's missing edge
 
+_HEADER = re.compile(r'(?im)^("?step"?)?[,;\t]?"?(state|observation)"?[,;\t] *"?action\b')
+
 
 class Entries(NamedTuple):
     """A table as a list of its entries, [n] each."""
@@ -38,8 +40,12 @@ def read_file(path: PathLike) -> Any:
         content = path.read_bytes()
         if path.suffix.lower() == ".json":
             return json.loads(content)
-        text = io.StringIO(content.decode(chardet.detect(content)["encoding"] or "utf-8"), "")
-        cells = pd.read_csv(text, sep=None, engine="python", dtype=str, keep_default_na=False)
+        text = content.decode(chardet.detect(content)["encoding"] or "utf-8")
+        header = _HEADER.search(text)  # which may have a title above it
+        lines = io.StringIO(text[header.start() if header else 0 :], "")
+        cells = pd.read_csv(
+            lines, sep=None, engine="python", dtype=str, na_filter=False, skipinitialspace=True
+        )
     except Exception as error:  # each of the three parsers has kinds of its own
         raise UsageError(
             f"Cannot read a table from {path}: {error}. Give a CSV, JSON or .npy file."
@@ -75,7 +81,8 @@ def laid_out(entries: Entries, codecs: Codecs, name: str) -> np.ndarray:
     table = np.full((steps.max() + 1, observations.size + 1, actions.size + 2), np.nan)
     table[steps, rows, columns] = entries.number
     kept = table[steps, rows, columns]
-    if (twice := (np.abs(kept - entries.number) > 0) & (rows != NONE) & (columns != NONE)).any():
+    differs = (kept < entries.number) | (kept > entries.number)  # and a blank differs from nothing
+    if (twice := differs & (rows != NONE) & (columns != NONE)).any():
         raise UsageError(f"{name} gives state {entries.state[twice.argmax()]!r} twice.")
     own, for_all = table[:, :-1, :-2], table[:, :-1, -2:-1]
     return np.where(np.isnan(own), for_all, own)
