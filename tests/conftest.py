@@ -1,4 +1,6 @@
+import dataclasses
 import functools
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -11,6 +13,18 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_idle_work():
+    """Compiling makes many small objects, for which the collector would walk torch's each time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    if "TRITON_INTERPRET" in os.environ and importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # Its overflow checks take a third of its time, and report nothing outside debug mode.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -55,6 +55,6 @@ def test_a_type_checker_rejects_misspelt_and_mistyped_calls(tmp_path):
         "torchtd.trian()",
     ]
     (tmp_path / "calls.py").write_text("\n".join(lines))
-    flags = ["-m", "mypy", "--follow-imports=silent", tmp_path / "calls.py"]
+    flags = ["-m", "mypy", tmp_path / "calls.py"]  # with no flag of its own, it can use the cache
     said = subprocess.run([sys.executable, *flags], cwd=ROOT, capture_output=True, text=True).stdout
     assert set(re.findall(r"calls\.py:(\d+): error", said)) == {"4", "5", "6"}, said
