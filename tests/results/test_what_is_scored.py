@@ -105,10 +105,10 @@ class Fixed(Algorithm):
 
 @pytest.mark.parametrize(
     ("env", "model", "error"),
-    [(corridor_model(), "auto", 1e-6), (Corridor, "auto", 0.5), (Corridor, "never", 4)],
+    [(corridor_model(), "auto", 1e-6), (Corridor, "auto", 0.5), (Corridor, "never", 3)],
 )
 def test_a_stochastic_policy_is_scored(env, model, error):
-    size = {"episodes": 100, "n_envs": 8} if model == "never" else {"episodes": 1000, "n_envs": 99}
+    size = {"episodes": 100, "n_envs": 16} if model == "never" else {"episodes": 1000, "n_envs": 99}
     run = torchtd.train(Fixed, env, model=model, gamma=1, **size)
     assert run.summary["stochastic_return"] == pytest.approx(-2 * 1.4 / (0.6 * 0.4), abs=error)
     assert run.summary["greedy_return"] == -500 and "stochastic return" in str(run)
