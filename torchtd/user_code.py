@@ -74,3 +74,8 @@ def users_line(frames: traceback.StackSummary, function: Any = None) -> str:
     if own:
         return f"\n  {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}"
     return f"\n  {code.co_filename}, line {code.co_firstlineno}" if code else ""
+
+
+def is_built_in(code: object) -> bool:
+    """Whether a function, a class or an object's class is torchtd's own, and not a user's."""
+    return str(getattr(code, "__module__", None)).startswith("torchtd.")

@@ -44,3 +44,9 @@ def test_a_huge_number_stands_for_the_last_action():
 
     three = torchtd.MDP.from_table({0: [[(1, 0, 0, True)]] * 3}, start=0)
     assert torchtd.train(Last, three, steps=50, epsilon=1, **ONCE).q.unique().tolist() == [2]
+
+
+def test_a_rule_that_belongs_to_no_module_is_checked_too():
+    target = eval("lambda q, t: 1.0 * q.visits[t.state, t.action] ** 3", {})
+    assert target.__module__ is None
+    assert torchtd.train(Algorithm(target), ONE_STEP, steps=2000, **ONCE).q.item() == 2000**3

@@ -18,6 +18,7 @@ from torchtd.ops.distributions import Random
 from torchtd.ops.faults import Faults
 from torchtd.ops.tape import intercepted_by
 from torchtd.settings.tuning import Tuning
+from torchtd.user_code import is_built_in
 
 
 class StateTable(NamedTuple):
@@ -92,8 +93,9 @@ class Context:
 
     def recording(self, *code: Callable) -> AbstractContextManager:
         """If any of `code` is a user's, whole numbers never wrap. torchtd's may, as hashes must."""
-        is_built_in = all(getattr(each, "__module__", "").startswith("torchtd.") for each in code)
-        return intercepted_by(None) if is_built_in else self.faults.checking_integers()
+        if all(map(is_built_in, code)):
+            return intercepted_by(None)
+        return self.faults.checking_integers()
 
     @contextmanager
     def reading(self, method: str) -> Iterator[None]:

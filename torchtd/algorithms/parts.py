@@ -10,13 +10,14 @@ import torch
 
 from torchtd import checks
 from torchtd.algorithms.context import Context
-from torchtd.algorithms.tables import Estimates, Fit
+from torchtd.algorithms.tables import Estimates, IntegerCheck
 from torchtd.checks import to_numpy
 from torchtd.errors import UsageError
 from torchtd.ops import Operand, Value, clip
 from torchtd.ops.distributions import Random
 from torchtd.ops.tape import intercepted_by
 from torchtd.settings import SETTINGS, Setting
+from torchtd.user_code import is_built_in
 
 
 class Part:
@@ -123,9 +124,9 @@ class Kept:
     built_in: bool
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self.built_in = name, owner.__module__.startswith("torchtd.")
+        self.name, self.built_in = name, is_built_in(owner)
 
-    def fit(self, context: Context, field: str = "") -> Fit | None:
+    def fit(self, context: Context, field: str = "") -> IntegerCheck | None:
         """The check on what a user's class stores as a whole number."""
         what = f"the number assigned to {self.name}{field}"
         return None if self.built_in else partial(_fitted, context, what)

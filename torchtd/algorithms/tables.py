@@ -13,7 +13,7 @@ from torchtd.ops import Operand, Table, Value, constant, maximum, where
 Place = Value | tuple[Value, Value | int]
 # Checks that a number is a 32-bit integer, and gives it as one. What is stored through one is read
 # as int64, so that a sum that passes 2³¹ reaches the check, and has not wrapped around.
-Fit = Callable[[Operand], Value]
+IntegerCheck = Callable[[Operand], Value]
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Estimates:
     counts: "Estimates | None" = None
     usage: Usage = field(default_factory=Usage)
     n_states: int = 0  # which marks a value as a state; the table may grow past it
-    fit: Fit | None = None  # of a user's whole numbers
+    fit: IntegerCheck | None = None  # of a user's whole numbers
 
     def __getitem__(self, place: Place) -> Value:
         return gather(self, *place) if isinstance(place, tuple) else row(self, place)

@@ -21,6 +21,7 @@ from torchtd.envs.met import MetCodec, codec_for
 from torchtd.envs.resolved import ResolvedEnv
 from torchtd.envs.spaces import Codec, action_codec
 from torchtd.errors import UsageError
+from torchtd.user_code import is_built_in
 
 _NEVER, _COPIES_DIFFER = 'model is "never"', "each copy of it has a model of its own"
 
@@ -80,7 +81,7 @@ def of_known(
     else:
         # A copy, since a run is scored later, and the user may have edited theirs by then.
         simulator, n_learners = copy.deepcopy(known), known.n_learners
-        from torchtd.envs.simulated.signature import TRANSCRIBED, is_built_in
+        from torchtd.envs.simulated.signature import TRANSCRIBED
 
         actions = action_codec(known.action_space)
         signature = digest(trust.fingerprint(known)) + ("" if is_built_in(known) else TRANSCRIBED)

@@ -16,6 +16,7 @@ from torchtd.errors import UsageError
 from torchtd.ops import Memory, record
 from torchtd.ops.rng import Streams
 from torchtd.ops.transcript import Transcript
+from torchtd.user_code import is_built_in
 
 # Ends the saved signature of a user's simulator. Without it, the signature is an older kind, a
 # hash of torchtd's own recording, which cannot be worked out again.
@@ -37,10 +38,6 @@ def signature_of(simulator: Simulator) -> str:
                 "all that changes in `state`."
             )
     return _hash(code, parameters_of(simulator).values())
-
-
-def is_built_in(simulator: Simulator) -> bool:
-    return type(simulator).__module__.startswith("torchtd.")
 
 
 def are_alike(one: Simulator, other: Simulator) -> bool:
