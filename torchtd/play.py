@@ -17,6 +17,7 @@ from PIL import Image
 
 from torchtd import checks
 from torchtd.envs.finite.mdp import MDP
+from torchtd.envs.gym.makers import spare
 from torchtd.envs.given import Policy, read_policy, with_rows_for
 from torchtd.envs.gym.makers import LIMIT, keywords_of
 from torchtd.envs.gym.rollouts import Choose, rollout
@@ -90,7 +91,7 @@ def play(
         max_steps = min(max_steps, policy.horizon or max_steps)
     if real.make_env is None:
         raise UsageError("Playing takes one env. Give a function that makes it, not a VectorEnv.")
-    with real.make_env() as probe:
+    with spare(real.make_env()) as probe:
         modes = probe.metadata.get("render_modes") or probe.metadata.get("render.modes", [])
     if gif is not None and "rgb_array" not in modes:
         raise UsageError(f"{real.name} draws no pictures. Leave out gif to see it as text.")

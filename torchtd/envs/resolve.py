@@ -178,7 +178,8 @@ def _from_instance(env: gymnasium.Env, kwargs: dict[str, Any], wishes: Wishes) -
         raise UsageError(f"This env is already made, so it cannot take {extra}; leave them out.")
     name = outside.name_of(env)
     known, reason = trust.model_of(env, wishes.trust_model, wishes.action_mask)
-    if known and wishes.allow(known) and (known is env or isinstance(known, MDP)):
+    is_sure = reason != trust.VOUCHED and (known is env or isinstance(known, MDP))
+    if known and is_sure and wishes.allow(known):
         known = known.with_limit(kwargs[LIMIT]) if LIMIT in kwargs else known
         return ways.of_known(name, known, known.fresh, reason, wishes)
     return ways.of_maker(name, maker(name, makers.copier(env), kwargs), wishes, repeatable=True)

@@ -1,7 +1,7 @@
 """Choosing how an env is run: by a known model or simulator, by extraction, or by stepping."""
 
 import copy
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ from torchtd.envs.finite.mdp import MDP, hides_masks
 from torchtd.envs.gym import outside, trust
 from torchtd.envs.gym.dialects import dialect_of
 from torchtd.envs.gym.generators import is_alone, undisturbed
-from torchtd.envs.gym.makers import MakeEnv, digest
+from torchtd.envs.gym.makers import MakeEnv, digest, spare
 from torchtd.envs.gym.masks import NO_MASK
 from torchtd.envs.gym.sharing import copies_share_state
-from torchtd.envs.gym.steadiness import may_vary
 from torchtd.envs.gym.trust import Known
+from torchtd.envs.gym.validation import Mismatch, check_model
+from torchtd.envs.gym.variation import sample_copies
 from torchtd.envs.met import MetCodec, codec_for
 from torchtd.envs.resolved import ResolvedEnv
 from torchtd.envs.spaces import Codec, action_codec
@@ -24,6 +25,8 @@ from torchtd.errors import UsageError
 from torchtd.user_code import is_built_in
 
 _NEVER, _COPIES_DIFFER = 'model is "never"', "each copy of it has a model of its own"
+# The check is the only evidence for a P that is vouched for, so it is a long one.
+VOUCHED_STEPS_PER_PAIR, FEWEST_VOUCHED_STEPS, MOST_VOUCHED_STEPS = 100, 100_000, 300_000
 
 
 class Wishes(NamedTuple):
@@ -48,12 +51,16 @@ def of_maker(
 ) -> ResolvedEnv:
     """A `repeatable` maker is known to make the same env each time."""
     never = wishes.model == "never"
-    with undisturbed(), make_env() as env:
+    with undisturbed(), spare(make_env()) as env:
         name, signature = name or outside.name_of(env), digest(outside.signature_of(env))
         known, reason = trust.model_of(env, wishes.trust_model and not never, wishes.action_mask)
-        in_doubt = not (never or repeatable)
-        differs = known and in_doubt and not trust.copies_agree(known, make_env, may_vary(make_env))
+        differs = False
+        if known and not (never or repeatable):
+            with closing(sample_copies(make_env)) as copies:
+                differs = not trust.all_have(known, copies, wishes.trust_model)
         if known and not differs and wishes.allow(known):
+            if reason == trust.VOUCHED:
+                reason += f", which agreed with {_check_vouched(known, make_env):,} steps of the env"
             real = known.fresh if isinstance(env.unwrapped, MDP) else make_env
             found = of_known(name, known, real, reason, wishes)
         else:
@@ -66,6 +73,17 @@ def of_maker(
         reason = f"{found.reason}, and one at a time, because its copies share their state"
         found = replace(found, reason=reason, alone=True, defaults={**found.defaults, "n_envs": 1})
     return found if found.simulator else replace(found, signature=signature)
+
+
+def _check_vouched(mdp: Any, make_env: MakeEnv) -> int:
+    steps = max(VOUCHED_STEPS_PER_PAIR * mdp.legal.size, FEWEST_VOUCHED_STEPS)
+    try:
+        return check_model(mdp, make_env, min(steps, MOST_VOUCHED_STEPS))
+    except Mismatch as mismatch:
+        raise UsageError(
+            f"The env's P is not what its step and reset do: {mismatch}. Correct P and "
+            "initial_state_distrib, or leave out trust_model to learn from the env itself."
+        ) from mismatch
 
 
 def of_known(
@@ -142,9 +160,9 @@ def _stepped(
     masked = wishes.action_mask or outside.has_illegal_actions(env)
     with ExitStack() as stack:
         if not is_alone():  # so that the probe takes no draws from another thread
-            from torchtd.envs.gym.extraction.probing import private_draws
+            from torchtd.envs.gym.extraction.probing import unnoticed
 
-            stack.enter_context(private_draws(env))
+            stack.enter_context(unnoticed(env))
         dialect = dialect_of(env, actions, masked)
     observations.encode_one(dialect.observation)  # so that a continuous one is refused at once
     return ResolvedEnv(

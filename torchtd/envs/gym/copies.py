@@ -13,7 +13,8 @@ from torchtd.checks import to_numpy
 from torchtd.envs.gym.masks import KEY, mask_in, no_legal_action
 from torchtd.envs.gym.transitions import Step, not_flags
 from torchtd.envs.spaces import Codec, key_of
-from torchtd.errors import UsageError
+from torchtd.errors import UsageError, notice
+from torchtd.user_code import explain
 
 _MOST_REMEMBERED = 2**22  # entries, in all the masks that have been read
 
@@ -118,8 +119,11 @@ class Copies:
     def _end(self, i: int, terminated: bool, truncated: bool) -> None:
         self._terminations[i], self._truncations[i] = terminated, truncated
         self._ended.append(i)
-        observation, info = self.envs[i].reset()
-        self._begin(i, observation, info)
+        self.restart(i)
+
+    def restart(self, i: int) -> None:
+        """Begin env i's next episode."""
+        self._begin(i, *self.envs[i].reset())
 
     def _begin(self, i: int, observation: Any, info: dict[str, Any]) -> None:
         self._views[1][i] = self._observations.encode_one(observation)
@@ -146,8 +150,14 @@ class Copies:
 
     def close(self) -> None:
         """Close the envs, unless they are the user's."""
+        failure = None
         for env in self.envs if self._owned else ():
-            env.close()
+            try:
+                env.close()
+            except Exception as error:  # what was learned must not be lost for it
+                failure = error
+        if failure:
+            notice(f"The env's close failed, which changes no result. {explain(failure)}")
 
 
 def _steppers(envs: list[gymnasium.Env], actions: Codec) -> list[Callable[[int], Any]]:

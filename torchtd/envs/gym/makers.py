@@ -1,11 +1,12 @@
 """From an id or a function, with its keywords, to a function that makes the env."""
 
+import contextlib
 import copy
 import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType
 from typing import Any
 
@@ -108,6 +109,16 @@ def maker(name: str, source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any
         return _with_limit(env, limit) if relimit else env
 
     return make_env
+
+
+@contextlib.contextmanager
+def spare(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    """Closes a copy that was made only to be looked at. Many a `close` fails before a `render`."""
+    try:
+        yield env
+    finally:
+        with contextlib.suppress(Exception):
+            env.close()
 
 
 def copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torchtd.envs.gym import trust
 from torchtd.envs.gym.copies import require_distinct
 from torchtd.envs.gym.dialects import dialect_of, reuses_arrays, seeded
-from torchtd.envs.gym.makers import LIMIT, digest
+from torchtd.envs.gym.makers import LIMIT, digest, spare
 from torchtd.envs.gym.masks import KEY
 from torchtd.envs.gym.transitions import autoreset_mode, by_key
 from torchtd.envs.resolved import ResolvedEnv
@@ -37,7 +37,7 @@ def of_vector_env(envs: VectorEnv, observations: Codec, action_mask: bool) -> Re
     elif isinstance(core, AsyncVectorEnv):
         # An error in a worker, even a missing attribute, would shut it down.
         for make in core.env_fns:
-            with make() as sample:
+            with spare(make()) as sample:
                 copies.append(sample)
                 if seed_limit is None:
                     seed_limit = _probe_sample(sample, action_mask, core is envs, resets_first)

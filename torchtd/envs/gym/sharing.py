@@ -1,13 +1,14 @@
 """Whether the copies of an env share their state, as they do if it is in a global or the class."""
 
-import contextlib
 import itertools
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from random import Random
 
 import gymnasium
 
 from torchtd.envs.gym.generators import GlobalGenerators
+from torchtd.envs.gym.makers import spare
 from torchtd.envs.gym.masks import random_legal_action
 from torchtd.envs.gym.trust import is_gymnasiums
 from torchtd.envs.resolved import ResolvedEnv
@@ -23,8 +24,8 @@ def copies_share_state(task: ResolvedEnv) -> bool:
     """Whether what one copy shows depends, trial after trial, on whether another is stepped."""
     assert task.make_env
     shared = False
-    # Only making or closing a copy can raise here, and training will meet that error too.
-    with contextlib.suppress(Exception), task.make_env() as env, task.make_env() as other:
+    # Only making a copy can raise here, and training will meet that error too.
+    with suppress(Exception), spare(task.make_env()) as env, spare(task.make_env()) as other:
         shared = not is_gymnasiums(type(env.unwrapped).step) and _interferes(task, env, other)
     return shared
 

@@ -1,10 +1,9 @@
 """Deciding whether an env's model or simulator is the env, and reading it where it is."""
 
-import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
@@ -16,7 +15,6 @@ from torchtd.envs.finite import outcomes
 from torchtd.envs.finite.blackjack import blackjack
 from torchtd.envs.finite.grids import UP_RIGHT_DOWN_LEFT, Grid
 from torchtd.envs.finite.mdp import MDP
-from torchtd.envs.gym.verify import verify
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 
@@ -46,7 +44,7 @@ CLASSIC = (
 OWN_MDP, OWN_SIMULATOR = OWN = f"{MDP.__module__}:MDP", "torchtd.envs.simulator:Simulator"
 NO_MASKS_IN_MODEL = "its action masks are not in its model"
 _GYMNASIUM = os.path.dirname(gymnasium.__file__) + os.sep
-_MOST_COPIES, _MOST_COMPARED = 200, 600_000  # the second in outcomes, over all the copies
+VOUCHED = "you vouched for its P"
 _DECK = [*range(1, 11), 10, 10, 10]
 
 
@@ -67,7 +65,7 @@ def time_limit_of(env: gymnasium.Env) -> int | None:
 def model_of(env: gymnasium.Env, vouched: bool, masked: bool = False) -> tuple["Known | None", str]:
     """The env's MDP or simulator if it can be trusted, and any clause on why or why not.
 
-    `masked` says that the env's action masks apply.
+    `masked` says that the env's action masks apply. A model that is VOUCHED is still to be checked.
     """
     *outer, base = layers(env)
     family, limit = _family(base), time_limit_of(env)
@@ -94,37 +92,22 @@ def model_of(env: gymnasium.Env, vouched: bool, masked: bool = False) -> tuple["
     mdp = _read_table(base, "", limit)
     if mdp.restricted:
         return None, "its P leaves out some actions"
-    return mdp, f"you vouched for its P, which agreed with {verify(mdp, base):,} steps of the env"
+    return mdp, VOUCHED
 
 
-def copies_agree(known: Known, make_env: Callable[[], gymnasium.Env], suspect: bool) -> bool:
-    """Whether making the env again gives the same model, as one with a random map does not.
-
-    A `suspect` maker is one that could differ, so it is tried often enough to catch a rare case.
-    """
-    expected = functools.cache(lambda: fingerprint(known))
-    size = len(known.probability) if isinstance(known, MDP) else 3_000
-    usual = 1 if size > 100_000 else 7
-    for _ in range(max(usual, min(_MOST_COPIES, _MOST_COMPARED // size)) if suspect else usual):
-        with make_env() as env:
-            *outer, base = layers(env)
-            if _family(base):
-                twin = model_of(env, vouched=False)[0]
-            elif hasattr(base, "P") and not _doubt(outer, base, ""):
-                twin = _read_table(base, "", time_limit_of(env))
-            else:
-                return False
-        if twin is None or (not _is_same(twin, known) and fingerprint(twin) != expected()):
-            return False
-    return True
+def all_have(known: Known, copies: Iterable[gymnasium.Env], vouched: bool) -> bool:
+    """Whether each copy has this same model or simulator, as one with a random map does not."""
+    twins = (model_of(env, vouched)[0] for env in copies)
+    return all(twin is not None and _is_same(twin, known) for twin in twins)
 
 
 def _is_same(twin: Known, known: Known) -> bool:
-    if isinstance(twin, MDP) or isinstance(known, MDP):
-        return twin is known
-    from torchtd.envs.simulated.signature import are_alike
+    if not (isinstance(twin, MDP) or isinstance(known, MDP)):
+        from torchtd.envs.simulated.signature import are_alike
 
-    return are_alike(twin, known)
+        if are_alike(twin, known):
+            return True
+    return twin is known or fingerprint(twin) == fingerprint(known)
 
 
 def fingerprint(known: Known) -> Any:

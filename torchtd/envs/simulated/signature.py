@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchtd.engines.waiting import noticing_if_slow
-from torchtd.envs.gym.steadiness import Reach
+from torchtd.envs.gym.variation import Reach
 from torchtd.envs.simulated.dynamics import SimulatedDynamics, parameters_of
 from torchtd.envs.simulator import Simulator
 from torchtd.errors import UsageError

@@ -3,34 +3,44 @@
 `survey` finds all that the env's code can reach, and `standins` take the place of its generators
 and of the outside world. A `world` saves and restores its state, and `calls` gives the distribution
 of one call from there. A `walk` does so for every state, assuming that no attribute changes or
-matters; `attempts` drops each assumption that fails and walks again. `replay` checks the result.
+matters; `attempts` drops each assumption that fails and walks again. The real env then has the last
+word, in `validation`, which shares none of this machinery.
 """
 
+import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import gymnasium
+import numpy as np
 from tqdm import tqdm
 
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.gym.extraction.attempts import exact_graph
 from torchtd.envs.gym.extraction.effort import Effort
-from torchtd.envs.gym.extraction.making import varying_labels
 from torchtd.envs.gym.extraction.model import Graph, assemble
+from torchtd.envs.gym.extraction.probing import leaving_no_trace
 from torchtd.envs.gym.extraction.script import Refusal, Signal, script
+from torchtd.envs.gym.extraction.survey import Survey
 from torchtd.envs.gym.extraction.walk import Job
 from torchtd.envs.gym.extraction.wrapping import unwrapped
 from torchtd.envs.gym.generators import undisturbed
+from torchtd.envs.gym.makers import spare
+from torchtd.envs.gym.validation import Mismatch, check_model
+from torchtd.envs.gym.variation import sample_copies
 from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 
 CACHE_SIZE, MOST_CACHED_OUTCOMES = 8, 2_000_000
-# By all the code and data that an env can reach: its graph, or why it has none.
+# The check's steps. Only a random outcome needs to be seen many times.
+STEPS_PER_PAIR, STEPS_PER_RANDOM_OUTCOME, FEWEST_STEPS, MOST_STEPS = 4, 30, 1000, 20_000
+CHECK_SECONDS = 1.5  # for costly steps; it may also take as long as the walk did
+# By all the code and data that an env can reach: its checked graph, or why it has none.
 _walked: dict[Hashable, Graph | str] = {}
 
 
 class NotExtractable(Exception):
-    """The env must be stepped. The message is a clause that says why."""
+    """The env must be stepped. The message is a clause that says why, and what to do."""
 
 
 class Extracted(NamedTuple):
@@ -53,35 +63,64 @@ def extract(
     If `masked`, only the actions in `info["action_mask"]` are legal. If `required`, the work is
     limited by memory alone. `repeatable` vouches that all the envs are made alike.
     """
-    with script.lock:
-        with undisturbed():
-            made = make_env()
+    with script.lock, undisturbed():
         try:
-            env, limit, survey = unwrapped(made)
-            varying = frozenset() if repeatable else varying_labels(env, make_env, survey)
-            seen = [(label, *own) for label, own in survey.record.items() if label not in varying]
-            key = tuple(seen), varying, repr(actions.space), masked, required, limit
-            if (graph := _walked.pop(key, None)) is None:
-                values = [actions.decode_one(action) for action in range(actions.size)]
-                with _bar(progress) as bar:
-                    job = Job(env, values, masked, limit, Effort(survey, required, bar))
-                    try:
+            others = [] if repeatable else [unwrapped(env)[2] for env in sample_copies(make_env)]
+            with spare(make_env()) as made:
+                env, limit, survey = unwrapped(made)
+                varying = frozenset().union(*map(survey.differences, others))
+                seen = [(label, *own) for label, own in survey.record.items() if label not in varying]
+                codecs = repr(observations.space), repr(observations.bins), repr(actions.space)
+                key = tuple(seen), varying, codecs, masked, required, limit
+                if isinstance(graph := _walked.get(key), str):
+                    raise NotExtractable(graph)
+                if graph:
+                    return Extracted(*assemble(graph, observations, actions))
+                try:
+                    began = time.thread_time()
+                    with _bar(progress) as bar:
+                        values = [actions.decode_one(action) for action in range(actions.size)]
+                        job = Job(env, values, masked, limit, Effort(survey, required, bar))
                         graph = exact_graph(job, survey, varying)
-                    except Refusal as refusal:
-                        if required:  # another time there may be more memory
-                            raise
-                        graph = str(refusal)
-            _remember(key, graph)
-            if isinstance(graph, str):
-                raise Refusal(graph)
-            return Extracted(*assemble(graph, observations, actions))
+                    found = Extracted(*assemble(graph, observations, actions))
+                    _check(found.mdp, make_env, survey, masked, time.thread_time() - began)
+                except Refusal as refusal:
+                    if not required:  # another time there may be more memory
+                        _remember(key, str(refusal))
+                    raise
+                _remember(key, graph)
+                return found
+        except NotExtractable:
+            raise
         except (Refusal, UsageError) as refusal:
             raise NotExtractable(str(refusal).rstrip(".")) from None
         except (Signal, Exception) as error:  # stepping is always right
             raise NotExtractable(f"it could not be examined ({error!r})") from error
         finally:
             script.pending.clear()
-            made.close()
+
+
+def _check(
+    mdp: MDP, make_env: Callable[[], gymnasium.Env], survey: Survey, masked: bool, seconds: float
+) -> None:
+    counts = np.diff(mdp.first)
+    n_random = counts[counts > 1].sum() + np.count_nonzero(mdp.reward_std)
+    steps = STEPS_PER_PAIR * mdp.legal.sum() + STEPS_PER_RANDOM_OUTCOME * n_random
+    try:
+        with leaving_no_trace(survey) as quietly:
+            check_model(
+                mdp,
+                make_env,
+                min(FEWEST_STEPS + steps, MOST_STEPS),
+                masked=masked,
+                seconds=max(seconds, CHECK_SECONDS),
+                around=quietly,
+            )
+    except Mismatch as mismatch:
+        raise Refusal(
+            f"the model found in its code failed the check: {mismatch}; see whether it reseeds, "
+            "gives two generators one seed, or makes its copies differently"
+        ) from None
 
 
 def _remember(key: Hashable, graph: Graph | str) -> None:

@@ -5,7 +5,7 @@ import pickle
 import re
 from collections.abc import Set
 
-from torchtd.envs.gym.extraction import replay, thawing
+from torchtd.envs.gym.extraction import thawing
 from torchtd.envs.gym.extraction.calls import Failure
 from torchtd.envs.gym.extraction.clocks import Restart
 from torchtd.envs.gym.extraction.continuous import NUMBERS
@@ -42,7 +42,7 @@ def exact_graph(job: Job, survey: Survey, varying: Set[str]) -> Graph:
             except Needed as needed:
                 if not _keep(walk, labels := needed.args[0]):
                     outside = min({SEED, TIME} & labels, default=None)
-                    reason = f"it depends on {outside}" if outside else replay.STRAYS
+                    reason = f"it depends on {outside}" if outside else "its state cannot be told"
                     raise Refusal(reason) from None
             except Failure as failure:
                 _explain(walk, failure.args[0])
@@ -78,13 +78,7 @@ def _attempt(walk: Walk, survey: Survey, varying: Set[str]) -> Graph:
         walk.finish()
     walk.world.guards.check()
     _require_copies_alike(walk, survey, varying)
-    graph = graph_of(walk)
-    script.sampling = True
-    met = replay.play(walk, graph.time_limit)
-    script.sampling = False
-    with patched(survey.casts), contextlib.suppress(Exhausted):
-        replay.compare(walk, met)
-    return graph
+    return graph_of(walk)
 
 
 def _keep(walk: Walk, labels: Set[str]) -> bool:

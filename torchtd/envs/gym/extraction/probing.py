@@ -1,33 +1,58 @@
-"""Trying an env out without taking draws from the global generators, which threads share."""
+"""Playing the real env without being noticed: by the user, or by threads that draw as well."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from threading import get_ident
+from typing import Any
 
 import gymnasium
 
 from torchtd.envs.gym.extraction.draws import seed_samplers
 from torchtd.envs.gym.extraction.script import Signal, script
+from torchtd.envs.gym.extraction.slots import Slot
+from torchtd.envs.gym.extraction.standins import is_silencer
 from torchtd.envs.gym.extraction.survey import Survey
 from torchtd.envs.gym.extraction.world import patched
+from torchtd.envs.gym.generators import is_alone
 
 
 @contextlib.contextmanager
-def private_draws(env: gymnasium.Env) -> Iterator[None]:
-    """Within it, this thread's calls of `random.random` and the like come from other generators."""
+def leaving_no_trace(survey: Survey) -> Iterator[Callable[[gymnasium.Env], Any]]:
+    """Afterwards, it puts back the globals that copies of the surveyed env change.
+
+    It gives the context in which to play each copy.
+    """
+    written = [slot for slot in survey.slots if not slot.name or survey.may_assign(slot)]
+    before = [(slot, slot.read()) for slot in written]
+    try:
+        yield unnoticed if _patches(survey) else contextlib.nullcontext
+    finally:
+        for slot, was in before:
+            slot.put_back(was)
+
+
+@contextlib.contextmanager
+def unnoticed(env: gymnasium.Env) -> Iterator[None]:
+    """Within it, the env does not print, log or sleep, and takes no draws from another thread."""
     with script.lock:
-        draws = []
+        patches = []
         with contextlib.suppress(Signal, Exception):
-            draws = [
-                (slot, stand_in)
-                for slot, stand_in in Survey(env).patches
-                if type(stand_in) is partial  # a scripted draw
-            ]
+            patches = _patches(Survey(env))
         seed_samplers()
-        with patched(draws):
+        with patched(patches):
             script.thread, script.sampling = get_ident(), True
             try:
                 yield
             finally:
                 script.thread, script.sampling = None, False
+
+
+def _patches(survey: Survey) -> list[tuple[Slot, Any]]:
+    """If other threads run, real private generators take the place of the global ones."""
+    shares_generators = not is_alone()
+    return [
+        (slot, stand_in)
+        for slot, stand_in in survey.patches
+        if is_silencer(stand_in) or (shares_generators and type(stand_in) is partial)
+    ]

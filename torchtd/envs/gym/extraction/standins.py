@@ -133,6 +133,12 @@ def known(value: Any) -> StandIn | None:
     return Quiet(value, "a logger") if is_logger else _KNOWN.get(id(value))
 
 
+def is_silencer(stand_in: Any) -> bool:
+    """Whether it only keeps the env from printing, logging or sleeping."""
+    kind = type(stand_in)
+    return kind is Quiet or (kind is StandIn and (stand_in._real is time or stand_in._call in (_print, _nothing)))
+
+
 def _harmless(value: Any, name: str) -> StandIn:
     stand_in = known(value)
     return StandIn(value, name) if stand_in is None else stand_in

@@ -93,6 +93,13 @@ class Survey:
             space = Namespace(builtins, vars(builtins), "", None, Origin.PURE)
             self.patches.append((space.slot("__import__"), hook))
 
+    def differences(self, other: "Survey") -> set[str]:
+        """The labels of the slots that hold something else in another copy of the env."""
+        return {label for label, seen in self.record.items() if other.record.get(label) != seen}
+
+    def may_assign(self, slot: Slot) -> bool:
+        return not slot.fixed and (slot.name in self.stored or self.indirect)
+
     def is_read(self, label: str) -> bool:
         """False for an attribute that is only ever assigned."""
         owner, _, name = label.partition("[")[0].rpartition(".")

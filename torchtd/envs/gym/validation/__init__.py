@@ -1,0 +1,146 @@
+"""Checking a model against the real env, whatever way the model was found.
+
+New copies of the env are played exactly as stepping plays them. `steering` uses the model to choose
+the actions, `forecasts` says what the model expects of each step, and `frequencies` tests whether
+the outcomes came as often as it expects.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+
+import gymnasium
+import numpy as np
+
+from torchtd.envs.finite.mdp import MDP
+from torchtd.envs.gym.copies import Copies
+from torchtd.envs.gym.dialects import SHORT_SEEDS
+from torchtd.envs.gym.validation.forecasts import Branch, Filter, Forecast, Mismatch, Outcome
+from torchtd.envs.gym.validation.frequencies import require_expected_frequencies
+from torchtd.envs.gym.validation.steering import Aim, Steering
+from torchtd.envs.gym.variation import sample_copies
+
+__all__ = ["Mismatch", "check_model"]
+
+# The first copy takes all the steps asked for, and each further copy one part in so many.
+MOST_COPIES = 16
+# Frequencies need many steps in one state, so most steps go to the transitions tried least.
+SHARES = {Aim.OPTIMAL: 0.2, Aim.LONG: 0.1, Aim.SHORT: 0.1, Aim.LEAST_TRIED: 0.6}
+SHORT_EPISODE, EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE = 2, 1000, 20_000
+# Filtering many hidden states is slow, so play stops once it has weighed this many outcomes.
+MOST_WEIGHED = 1_500_000
+
+
+def check_model(
+    mdp: MDP,
+    make_env: Callable[[], gymnasium.Env],
+    steps: int,
+    *,
+    masked: bool = False,
+    seconds: float = math.inf,
+    around: Callable[[gymnasium.Env], AbstractContextManager] = nullcontext,
+) -> int:
+    """Raise a Mismatch unless the envs that `make_env` makes behave as `mdp` says.
+
+    Play ends early after `seconds` of processor time. Each copy is played within `around(copy)`.
+    Returns the number of steps compared.
+    """
+    player, seeds = _Player(mdp.staying_in_traps(), masked), np.random.default_rng(0)
+    with closing(sample_copies(make_env)) as copies:
+        for number, env in enumerate(itertools.islice(copies, MOST_COPIES)):
+            share = 1 / MOST_COPIES if number else 1
+            with around(env):
+                seed = int(seeds.integers(SHORT_SEEDS))
+                player.play(env, seed, share * steps, share * seconds, in_full=not number)
+    return player.steps
+
+
+class _Player:
+    """Plays one copy at a time, because copies may keep their state in the same global."""
+
+    def __init__(self, mdp: MDP, masked: bool) -> None:
+        self._mdp, self._masked, self.steps = mdp, masked, 0
+        self._filter, self._steering = Filter(mdp), Steering(mdp)
+        self._actions = list(np.arange(mdp.n_actions)[:, None])  # each as a batch of one
+        self._longest = min(mdp.time_limit or EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE)
+
+    def play(
+        self, env: gymnasium.Env, seed: int, steps: float, seconds: float, in_full: bool
+    ) -> None:
+        """Unless `in_full`, no episode is longer than `steps`."""
+        mdp, taken = self._mdp, dict.fromkeys(SHARES, 0)
+        self._envs = Copies(
+            [env], mdp.observations, mdp.actions, masked=self._masked, seed_limit=SHORT_SEEDS
+        )
+        self._trace: list[Branch] = []
+        self._deadline, self._is_late = time.thread_time() + seconds, False
+        self._most_weighed = self._filter.weighed + MOST_WEIGHED / (1 if in_full else MOST_COPIES)
+        self._forecast: Forecast = self._filter.start
+        try:
+            self._envs.reset([seed])
+            while due := [aim for aim, share in SHARES.items() if taken[aim] < share * steps]:
+                aim = min(due, key=lambda aim: taken[aim] / SHARES[aim])
+                most = self._longest if in_full else min(self._longest, math.ceil(steps))
+                self._steering.begin_episode(self.steps)
+                taken[aim] += self._episode(aim, SHORT_EPISODE if aim is Aim.SHORT else most)
+                if self._is_late:
+                    break
+        except Mismatch:
+            raise
+        except Exception as error:
+            place = self._forecast.place()
+            raise Mismatch(f"{place}, the real env failed ({error!r})") from error
+        # Each copy is tested alone, since copies made from one fixed seed repeat the same draws.
+        require_expected_frequencies(self._trace)
+
+    def _episode(self, aim: Aim, most_steps: int) -> int:
+        """Play from the start that the env is in to the next one. Returns the steps taken."""
+        envs, steering, record, into = self._envs, self._steering, self._trace.append, self._envs.into
+        rows, rewards, limit = into.next_state.data, into.reward.data, self._mdp.time_limit
+        terminations, truncations = into.terminated.data, into.truncated.data
+        self._forecast = self._filter.start
+        record(branch := self._forecast.branch(Outcome(int(into.state[0]), 0.0, False)))
+        self._require_mask(branch, into.legal)
+        first_state = branch.belief.likeliest
+        for age in range(1, most_steps + 1):
+            state = branch.belief.likeliest
+            action = steering.action(aim, state)
+            self._forecast = forecast = branch.belief[action]
+            envs.step(self._actions[action])
+            record(branch := forecast.branch((rows[0], rewards[0], ended := terminations[0])))
+            steering.update(state, action, None if ended else branch.belief.likeliest)
+            self.steps += 1
+            if self.steps & 15 == 0 or age == 1:
+                self._is_late = self._is_out_of_time()
+            if ended:
+                return age
+            if truncations[0] != (age == limit):
+                real, modelled = ("went on", "is cut off") if age == limit else ("was cut off", "goes on")
+                raise Mismatch(
+                    f"{forecast.place()}, at step {age:,} the real env {real}, but the model's "
+                    f"episode {modelled}"
+                )
+            if self._masked:
+                self._require_mask(branch, into.next_legal)
+            if age == limit:
+                return age
+            if self._is_late or steering.is_spent(aim, branch.belief.likeliest, first_state):
+                break
+        self._forecast = self._filter.start
+        envs.restart(0)
+        return age
+
+    def _is_out_of_time(self) -> bool:
+        return self._filter.weighed > self._most_weighed or time.thread_time() > self._deadline
+
+    def _require_mask(self, branch: Branch, legal: np.ndarray | None) -> None:
+        """`legal` is the real env's mask, bool [1, A]."""
+        expected = self._mdp.legal[branch.belief.likeliest]
+        if legal is not None and legal.tobytes() != expected.tobytes():
+            raise Mismatch(
+                f"{branch.forecast.place()}, the real env then allowed the actions "
+                f"{np.flatnonzero(legal).tolist()}, but the model has "
+                f"{np.flatnonzero(expected).tolist()}"
+            )

@@ -1,0 +1,117 @@
+"""Sampling the copies of an env, to find those that its constructor makes differently."""
+
+import inspect
+import io
+import os
+import pickle
+import random
+import sys
+import time
+from collections.abc import Callable, Generator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from torchtd.envs.gym.makers import captured, spare
+from torchtd.user_code import is_built_in
+
+# The first few copies are always given, as each will be seeded differently.
+ALWAYS_GIVEN, MOST_GIVEN = 3, 64
+# The most copies to make and the most seconds to spend, by whether the maker may vary.
+LIMITS = {False: (8, 0.25), True: (500, 2.0)}
+_LIBRARIES = tuple(each.__path__[0] + os.sep for each in (gymnasium, np))
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_OPENED = FunctionType, ModuleType, type, gymnasium.Env
+
+
+def sample_copies(make_env: Callable[[], gymnasium.Env]) -> Generator[gymnasium.Env, None, None]:
+    """A few new copies, then each that holds something unlike all before it. It closes them."""
+    most_copies, seconds = LIMITS[may_vary(make_env)]
+    seen, given = set[bytes | None](), 0
+    for _ in range(most_copies):
+        began = time.thread_time()
+        with spare(make_env()) as env:
+            contents = _contents(env, generators=False)
+            seconds -= time.thread_time() - began
+            if given < ALWAYS_GIVEN or contents is None or contents not in seen:
+                seen.add(contents)
+                given += 1
+                yield env
+        if given == MOST_GIVEN or (seconds < 0 and given > 1):
+            return
+
+
+def may_vary(make_env: Callable[[], gymnasium.Env]) -> bool:
+    """Whether making a copy draws, takes entropy from the system, or changes what it can reach."""
+    took_entropy = False
+
+    def watch(_: FrameType, event: str, called: Any) -> None:
+        nonlocal took_entropy
+        if event == "c_call" and (called is os.urandom or type(called.__self__) is random.Random):
+            took_entropy = True
+
+    before, profiler = _contents(make_env), sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        env = make_env()
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+    with spare(env):
+        return took_entropy or before is None or _contents(make_env) != before
+
+
+def _contents(root: Any, generators: bool = True) -> bytes | None:
+    try:
+        return Reach(root, generators).contents
+    except Exception:  # what cannot be pickled cannot be compared
+        return None
+
+
+class Reach(pickle.Pickler):
+    """All the data that a function or an object refers to.
+
+    With `generators`, that includes the state of each random generator, and of the global ones.
+    """
+
+    def __init__(self, root: Any, generators: bool = True) -> None:
+        super().__init__(file := io.BytesIO())
+        self._seen: dict[int, Any] = {}
+        self._ignored = () if generators else _GENERATORS
+        self._waiting: list[Any] = [root]
+        if generators:
+            self._waiting += random.getstate(), np.random.get_state(legacy=False)
+            if torch := sys.modules.get("torch"):
+                self._waiting.append(torch.get_rng_state().numpy())
+        while self._waiting:
+            self.dump(self._waiting.pop())
+        self.contents = file.getvalue()
+
+    def persistent_id(self, thing: Any) -> int | None:
+        """Code is not pickled, but what it refers to is. An env may pickle only its arguments."""
+        if isinstance(thing, self._ignored):
+            return 0
+        if not isinstance(thing, _OPENED):
+            return None
+        if id(thing) not in self._seen:
+            self._seen[id(thing)] = thing
+            self._waiting += self._referents(thing)
+        if isinstance(thing, gymnasium.Env):
+            return id(type(thing))
+        return id(thing.__code__ if inspect.isfunction(thing) else thing)
+
+    def _referents(self, thing: Any) -> list[Any]:
+        if isinstance(thing, gymnasium.Env):
+            unseeded = {"_np_random_seed": None} if self._ignored else {}
+            return [type(thing), vars(thing) | unseeded]
+        if inspect.isclass(thing):
+            making = [getattr(thing, name) for name in ("__init__", "__call__")]
+            counts = [each for each in vars(thing).values() if isinstance(each, int | list)]
+            return [*filter(inspect.isfunction, making), *counts]
+        if inspect.ismodule(thing) or thing.__code__.co_filename.startswith(_LIBRARIES):
+            return []
+        if is_built_in(thing):
+            return captured(thing)
+        named = map(thing.__globals__.get, thing.__code__.co_names)
+        return [*named, *captured(thing), thing.__defaults__]
