@@ -17,9 +17,8 @@ from PIL import Image
 
 from torchtd import checks
 from torchtd.envs.finite.mdp import MDP
-from torchtd.envs.gym.makers import spare
 from torchtd.envs.given import Policy, read_policy, with_rows_for
-from torchtd.envs.gym.makers import LIMIT, keywords_of
+from torchtd.envs.gym.makers import LIMIT, keywords_of, spare
 from torchtd.envs.gym.rollouts import Choose, rollout
 from torchtd.envs.policies import sample
 from torchtd.envs.resolve import ResolvedEnv, env_of, resolve

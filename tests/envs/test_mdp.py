@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import check_env
 from safetensors.numpy import load, save
 
 from torchtd.envs.finite import textbook
-from torchtd.envs.finite.mdp import MDP, hides_masks, legal_rows
+from torchtd.envs.finite.mdp import MDP, legal_rows
 from torchtd.envs.finite.outcomes import from_flat
 from torchtd.envs.resolve import resolve
 from torchtd.envs.spaces import Codec
@@ -377,4 +377,3 @@ def test_an_end_does_not_lend_its_row_every_action():
         return MDP.assemble(table, 0, row=np.array(row), observations=Codec(gym.spaces.Discrete(2)))
 
     assert legal_rows(shown_as([0, 1, 0])).tolist() == [[False, True], [True, False]]
-    assert not hides_masks(shown_as([0, 1, 0])) and hides_masks(shown_as([0, 0, 1]))

@@ -13,7 +13,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformRewa
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.gym import extraction
 from torchtd.envs.gym.makers import maker
-from torchtd.envs.gym.steadiness import may_vary
+from torchtd.envs.gym.variation import may_vary
 from torchtd.envs.resolve import resolve
 from torchtd.errors import UsageError
 
@@ -109,9 +109,9 @@ def test_a_third_party_table_needs_vouching():
     ("kwargs", "message"),
     [
         ({"real": 0.77}, "probabilit"),
-        ({"claimed": 1.0, "real": 0.999}, "listed probability is"),
+        ({"claimed": 1.0, "real": 0.999}, "real env gave state .*, but the model has state"),
         ({"size": 40, "last_reward": 2.0}, "state 49, action 1"),
-        ({"first": 11}, "At reset"),
+        ({"first": 11}, "at reset"),
     ],
 )
 def test_a_vouched_table_is_checked(kwargs, message):

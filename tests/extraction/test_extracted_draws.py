@@ -14,8 +14,6 @@ from numpy.random import choice
 from scipy import stats
 from walking import env, first_step, model, reason, total
 
-from torchtd.envs.gym.extraction import effort
-
 SKEW, THIRDS, UNIT = [0.2, 0.5, 0.3], [1 / 3] * 3, stats.norm.cdf
 RNG, DIE = np.random.default_rng(1), spaces.Discrete(3)
 
@@ -165,6 +163,44 @@ def with_equal_rounds(self):
         self.goal += roll
 
 
+def for_a_random_count(self):
+    self.goal = 0
+    for _ in range(random.randint(1, 2)):
+        while (roll := random.randrange(3)) == 2:
+            pass
+        self.goal += roll
+
+
+def with_a_comprehension_inside(self):
+    while True:
+        cell = [random.randrange(2) for _ in range(2)]
+        if cell != [0, 0]:
+            break
+    self.goal = 2 * cell[0] + cell[1]
+
+
+def on_one_line(self):
+    self.goal = 0
+    while not self.goal: self.goal = random.randrange(3)  # noqa: E701  # fmt: skip
+
+
+def while_any(self):
+    self.goal = 0
+    while any(self.goal == taken for taken in (0, 3)):
+        self.goal = random.randrange(4)
+
+
+def after_an_error(self):
+    self.goal = 0
+    for key in "aa":
+        try:
+            self.goal += {}[key]
+        except KeyError:
+            while (roll := random.randrange(3)) == 2:
+                pass
+            self.goal += roll
+
+
 @pytest.mark.parametrize(
     ("reset", "expected"),
     [
@@ -172,16 +208,17 @@ def with_equal_rounds(self):
         (like_the_tutorial, [0, 2 / 3, 1 / 3]),
         (in_a_comprehension, [0, *THIRDS]),
         (off_the_walls, [0, 0, 2 / 3, 0, 1 / 3]),
+        (with_equal_rounds, [0.25, 0.5, 0.25]),
+        (for_a_random_count, [1 / 4 + 1 / 8, 1 / 4 + 1 / 4, 1 / 8]),
+        (with_a_comprehension_inside, [0, *THIRDS]),
+        (on_one_line, [0, 0.5, 0.5]),
+        (while_any, [0, 0.5, 0.5]),
+        (after_an_error, [0.25, 0.5, 0.25]),
     ],
 )
 def test_drawing_until_it_fits(reset, expected):
     chances = first_step(model(env(lambda self, _: (self.goal, 0, True), reset)))
     np.testing.assert_allclose(chances[: len(expected)], expected, atol=1e-13)
-
-
-def test_rounds_that_look_alike_are_not_merged(monkeypatch):
-    monkeypatch.setattr(effort, "BUDGET", 150_000)
-    assert "required" in reason(env(lambda self, _: (self.goal, 0, True), with_equal_rounds))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torchtd.envs.finite import textbook
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.given import with_rows_for
 from torchtd.envs.gym import makers, outside, trust
+from torchtd.envs.gym.copying import copier
 from torchtd.envs.gym.makers import LIMIT, check_keywords, digest, maker
 from torchtd.envs.met import MOST_LAID_OUT
 from torchtd.envs.resolved import ResolvedEnv
@@ -110,6 +111,7 @@ def _find(env: Any, kwargs: dict[str, Any], wishes: Wishes) -> ResolvedEnv:
         return replace(found, name=os.fspath(env), reason=reason)
     if isinstance(env, str):
         env = makers.find(env, kwargs)
+    makers.require_gymnasiums(type(getattr(env, "unwrapped", env)).__name__, env)
     if isinstance(env, EnvSpec):
         return _from_spec(env, kwargs, wishes)
     if isinstance(env, VectorEnv):
@@ -182,4 +184,4 @@ def _from_instance(env: gymnasium.Env, kwargs: dict[str, Any], wishes: Wishes) -
     if known and is_sure and wishes.allow(known):
         known = known.with_limit(kwargs[LIMIT]) if LIMIT in kwargs else known
         return ways.of_known(name, known, known.fresh, reason, wishes)
-    return ways.of_maker(name, maker(name, makers.copier(env), kwargs), wishes, repeatable=True)
+    return ways.of_maker(name, maker(name, copier(env), kwargs), wishes, repeatable=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from torchtd.envs.finite.mdp import MDP, hides_masks
+from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.gym import outside, trust
 from torchtd.envs.gym.dialects import dialect_of
 from torchtd.envs.gym.generators import is_alone, undisturbed
@@ -56,11 +56,13 @@ def of_maker(
         known, reason = trust.model_of(env, wishes.trust_model and not never, wishes.action_mask)
         differs = False
         if known and not (never or repeatable):
-            with closing(sample_copies(make_env)) as copies:
+            with closing(sample_copies(make_env, fewest=1)) as copies:
                 differs = not trust.all_have(known, copies, wishes.trust_model)
         if known and not differs and wishes.allow(known):
             if reason == trust.VOUCHED:
-                reason += f", which agreed with {_check_vouched(known, make_env):,} steps of the env"
+                reason += (
+                    f", which agreed with {_check_vouched(known, make_env):,} steps of the env"
+                )
             real = known.fresh if isinstance(env.unwrapped, MDP) else make_env
             found = of_known(name, known, real, reason, wishes)
         else:
@@ -70,7 +72,7 @@ def of_maker(
     if not (found.in_kernel or never or differs):
         found = _extracted(found, wishes, repeatable)
     if not found.in_kernel and copies_share_state(found):
-        reason = f"{found.reason}, and one at a time, because its copies share their state"
+        reason = f"{found.reason}. It runs one at a time, because its copies share their state"
         found = replace(found, reason=reason, alone=True, defaults={**found.defaults, "n_envs": 1})
     return found if found.simulator else replace(found, signature=signature)
 
@@ -196,8 +198,6 @@ def _extracted(stepped: ResolvedEnv, wishes: Wishes, repeatable: bool) -> Resolv
             repeatable=repeatable,
             progress=wishes.progress,
         )
-        if hides_masks(mdp):
-            raise NotExtractable("its legal actions depend on more than its observation")
     except NotExtractable as error:
         return replace(stepped, reason=", and ".join(filter(None, [stepped.reason, str(error)])))
     mdp = mdp.changed(observations=mdp.observations.frozen())

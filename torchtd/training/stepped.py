@@ -12,8 +12,8 @@ import torch
 from torchtd.algorithms.agent import Experience
 from torchtd.engines import build_kernel
 from torchtd.envs.gym.copies import Copies
+from torchtd.envs.gym.copying import copier
 from torchtd.envs.gym.generators import GlobalGenerators
-from torchtd.envs.gym.makers import copier
 from torchtd.envs.gym.transitions import Step
 from torchtd.envs.gym.trust import layers
 from torchtd.envs.resolve import ResolvedEnv

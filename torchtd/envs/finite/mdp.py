@@ -484,10 +484,3 @@ def legal_rows(mdp: MDP) -> np.ndarray | None:
     allowed = np.ones((mdp.n_rows, mdp.n_actions), bool)
     allowed[acting if mdp.row is None else mdp.row[acting]] = mdp.legal[acting]
     return allowed
-
-
-def hides_masks(mdp: MDP) -> bool:
-    """Whether states that show the same row have different legal actions."""
-    if mdp.row is None or (allowed := legal_rows(mdp)) is None:
-        return False
-    return bool((allowed[mdp.row] != mdp.legal)[mdp.legal.any(1)].any())

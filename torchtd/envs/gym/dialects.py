@@ -42,16 +42,19 @@ class OldApi(gymnasium.Wrapper):
         self.keywords = tuple(key for key in _KEYWORDS if takes_any or key in parameters)
         old_way = getattr(env.unwrapped, "seed", None)
         self._has_seed_method = callable(old_way) and bool(keywords_of(old_way)[0])
-        required = (each.default is each.empty for k, each in parameters.items() if k in _KEYWORDS)
-        self.was_needed = len(self.keywords) < 2 or any(required)  # a probe sees if it comes up
+        required = [key for key, each in parameters.items() if each.default is each.empty]
+        self._required = {key: None for key in required if key in _KEYWORDS}
+        self.was_needed = len(self.keywords) < 2 or bool(self._required)  # a probe may add to it
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None and "seed" not in self.keywords:
             gymnasium.Env.reset(self.unwrapped, seed=seed)
             if self._has_seed_method:
                 self.unwrapped.seed(seed)  # type: ignore[attr-defined]
-        given = {"seed": seed, "options": options}
-        result: Any = self.env.reset(**{key: given[key] for key in self.keywords})
+        # None is not passed on, so that the env's own defaults apply as they do in a plain loop.
+        both = {"seed": seed, "options": options}
+        given = {key: both[key] for key in self.keywords if both[key] is not None}
+        result: Any = self.env.reset(**self._required | given)
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
             return result
         self.was_needed = True

@@ -1,11 +1,11 @@
 """From an id or a function, with its keywords, to a function that makes the env."""
 
 import contextlib
-import copy
 import functools
 import hashlib
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType
 from typing import Any
@@ -21,6 +21,11 @@ from torchtd.errors import UsageError, notice, unknown
 
 LIMIT = "max_episode_steps"
 _MAKES_OWN = LIMIT, "disable_env_checker"  # the keywords of `gymnasium.make` itself
+_SPACES = "observation_space", "action_space"
+_FROM_GYM = (
+    "In its code, change `import gym` to `import gymnasium as gym`, and `from gym import` to `from "
+    "gymnasium import`. Its older reset and step can stay."
+)
 MakeEnv = Callable[..., gymnasium.Env]
 
 
@@ -43,6 +48,8 @@ def find(reference: str, kwargs: dict[str, Any]) -> Any:
     if versions and not (module.endswith(".py") and name in defined):
         return max(versions, key=lambda spec: spec.version or 0)
     if name not in defined:
+        if name in getattr(sys.modules.get("gym.envs.registration"), "registry", ()):
+            raise UsageError(f"{name} is registered with the old gym package. {_FROM_GYM}")
         own = [
             key
             for key, value in defined.items()
@@ -96,12 +103,14 @@ def maker(name: str, source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any
         except Exception as error:
             given = f" with {own}" if own else ""
             raise UsageError(f"Cannot make {name}{given}: {user_code.explain(error)}") from error
+        for part in env, *(getattr(env, space, None) for space in _SPACES):
+            require_gymnasiums(name, part)
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"{name} must return one gymnasium.Env, not {type(env).__name__}. A class of your "
                 "own needs only to derive from that; its older reset and step can stay."
             )
-        for space in "observation_space", "action_space":
+        for space in _SPACES:
             if not isinstance(getattr(env, space, None), gymnasium.Space):
                 raise UsageError(f"{name} needs an {space}, which is one of gymnasium.spaces.")
         if render_mode and not rendering:
@@ -121,24 +130,10 @@ def spare(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
             env.close()
 
 
-def copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
-    """A function that gives copies of a made env, as it now is."""
-    originals = {id(layer) for layer in layers(env)}
-    try:
-        pattern = copy.deepcopy(env)
-        # A copy shares its functions with the original, and with them whatever they refer to.
-        held = [each for layer in layers(pattern) for each in vars(layer).values()]
-        for function in filter(inspect.isfunction, held):
-            named = map(function.__globals__.get, function.__code__.co_names)
-            referred = [*named, *captured(function), *(function.__defaults__ or ())]
-            if originals & set(map(id, referred)):
-                raise ValueError(f"{function.__name__} refers to the env itself")
-    except Exception as error:
-        raise UsageError(
-            f"Each learner needs its own copy of this env, and it cannot be copied: {error}. Pass "
-            "a function that makes one, such as `lambda: gymnasium.make(...)`, in its place."
-        ) from error
-    return lambda: copy.deepcopy(pattern)
+def require_gymnasiums(name: str, thing: Any) -> None:
+    """Refuse an env or a space of the old `gym` package."""
+    if any(kind.__module__.partition(".")[0] == "gym" for kind in type(thing).__mro__):
+        raise UsageError(f"{name} is written for the old gym package. {_FROM_GYM}")
 
 
 def name_of(function: Any) -> str:

@@ -1,6 +1,7 @@
 """Whether the copies of an env share their state, as they do if it is in a global or the class."""
 
 import itertools
+import time
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from random import Random
@@ -15,7 +16,8 @@ from torchtd.envs.resolved import ResolvedEnv
 from torchtd.envs.spaces import key_of
 
 # The steps in each of a copy's turns. They lengthen because a change of turn is slow.
-_TURNS = 1, 1, 1, 1, 4, 8, 16, 32, 64
+_TURNS: tuple[int, ...] = 1, 1, 1, 1, 4, 8, 16, 32, 64
+_TRIAL_SECONDS = 0.3  # costly steps leave out the longer turns
 # The trials in which the other copy plays too. Neither chance nor a cycle follows this pattern.
 _OTHER_PLAYS = [digit == "1" for digit in "0100110101110010000111101"]
 
@@ -32,16 +34,20 @@ def copies_share_state(task: ResolvedEnv) -> bool:
 
 def _interferes(task: ResolvedEnv, env: gymnasium.Env, other: gymnasium.Env) -> bool:
     shown: dict[bool, list[Hashable]] = {}
+    turns, deadline = _TURNS, time.thread_time() + _TRIAL_SECONDS
     for other_plays in _OTHER_PLAYS:
         results: list[Hashable] = []
         own_steps, own_generators = _play(task, env, 0), GlobalGenerators([0])
         other_steps, other_generators = _play(task, other, 1), GlobalGenerators([0])
-        for length in _TURNS:
+        for turn, length in enumerate(turns, 1):
             with own_generators:
                 results += itertools.islice(own_steps, length)
             if other_plays:
                 with other_generators:
                     list(itertools.islice(other_steps, length + 1))  # to get out of step
+            if not shown and turn > 1 and time.thread_time() > deadline:
+                turns = turns[:turn]
+                break
         if shown.setdefault(other_plays, results) != results or shown.get(True) == shown[False]:
             return False
     return True

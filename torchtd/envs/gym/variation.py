@@ -17,8 +17,7 @@ import numpy as np
 from torchtd.envs.gym.makers import captured, spare
 from torchtd.user_code import is_built_in
 
-# The first few copies are always given, as each will be seeded differently.
-ALWAYS_GIVEN, MOST_GIVEN = 3, 64
+MOST_GIVEN = 64
 # The most copies to make and the most seconds to spend, by whether the maker may vary.
 LIMITS = {False: (8, 0.25), True: (500, 2.0)}
 _LIBRARIES = tuple(each.__path__[0] + os.sep for each in (gymnasium, np))
@@ -26,8 +25,10 @@ _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _OPENED = FunctionType, ModuleType, type, gymnasium.Env
 
 
-def sample_copies(make_env: Callable[[], gymnasium.Env]) -> Generator[gymnasium.Env, None, None]:
-    """A few new copies, then each that holds something unlike all before it. It closes them."""
+def sample_copies(
+    make_env: Callable[[], gymnasium.Env], fewest: int
+) -> Generator[gymnasium.Env, None, None]:
+    """The `fewest` new copies, then each that is unlike all before it. It closes them."""
     most_copies, seconds = LIMITS[may_vary(make_env)]
     seen, given = set[bytes | None](), 0
     for _ in range(most_copies):
@@ -35,11 +36,11 @@ def sample_copies(make_env: Callable[[], gymnasium.Env]) -> Generator[gymnasium.
         with spare(make_env()) as env:
             contents = _contents(env, generators=False)
             seconds -= time.thread_time() - began
-            if given < ALWAYS_GIVEN or contents is None or contents not in seen:
+            if given < fewest or contents is None or contents not in seen:
                 seen.add(contents)
                 given += 1
                 yield env
-        if given == MOST_GIVEN or (seconds < 0 and given > 1):
+        if given == MOST_GIVEN or (seconds < 0 and given >= min(fewest, 2)):
             return
 
 

@@ -7,6 +7,7 @@ matters; `attempts` drops each assumption that fails and walks again. The real e
 word, in `validation`, which shares none of this machinery.
 """
 
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from torchtd.envs.gym.extraction.attempts import exact_graph
 from torchtd.envs.gym.extraction.effort import Effort
 from torchtd.envs.gym.extraction.model import Graph, assemble
 from torchtd.envs.gym.extraction.probing import leaving_no_trace
-from torchtd.envs.gym.extraction.script import Refusal, Signal, script
+from torchtd.envs.gym.extraction.script import SIMULATE, Refusal, Signal, Unnamed, script
 from torchtd.envs.gym.extraction.survey import Survey
 from torchtd.envs.gym.extraction.walk import Job
 from torchtd.envs.gym.extraction.wrapping import unwrapped
@@ -48,6 +49,18 @@ class Extracted(NamedTuple):
     notes: tuple[str, ...]  # clauses on what a user of the model should know
 
 
+class _Request(NamedTuple):
+    """The arguments of `extract`."""
+
+    make_env: Callable[[], gymnasium.Env]
+    observations: Codec
+    actions: Codec
+    masked: bool
+    required: bool
+    repeatable: bool
+    progress: bool
+
+
 def extract(
     make_env: Callable[[], gymnasium.Env],
     *,
@@ -63,41 +76,56 @@ def extract(
     If `masked`, only the actions in `info["action_mask"]` are legal. If `required`, the work is
     limited by memory alone. `repeatable` vouches that all the envs are made alike.
     """
+    request = _Request(make_env, observations, actions, masked, required, repeatable, progress)
     with script.lock, undisturbed():
         try:
-            others = [] if repeatable else [unwrapped(env)[2] for env in sample_copies(make_env)]
-            with spare(make_env()) as made:
-                env, limit, survey = unwrapped(made)
-                varying = frozenset().union(*map(survey.differences, others))
-                seen = [(label, *own) for label, own in survey.record.items() if label not in varying]
-                codecs = repr(observations.space), repr(observations.bins), repr(actions.space)
-                key = tuple(seen), varying, codecs, masked, required, limit
-                if isinstance(graph := _walked.get(key), str):
-                    raise NotExtractable(graph)
-                if graph:
-                    return Extracted(*assemble(graph, observations, actions))
-                try:
-                    began = time.thread_time()
-                    with _bar(progress) as bar:
-                        values = [actions.decode_one(action) for action in range(actions.size)]
-                        job = Job(env, values, masked, limit, Effort(survey, required, bar))
-                        graph = exact_graph(job, survey, varying)
-                    found = Extracted(*assemble(graph, observations, actions))
-                    _check(found.mdp, make_env, survey, masked, time.thread_time() - began)
-                except Refusal as refusal:
-                    if not required:  # another time there may be more memory
-                        _remember(key, str(refusal))
-                    raise
-                _remember(key, graph)
-                return found
-        except NotExtractable:
-            raise
+            try:
+                return _extract(request, indirect=False)
+            except Unnamed:
+                return _extract(request, indirect=True)
         except (Refusal, UsageError) as refusal:
             raise NotExtractable(str(refusal).rstrip(".")) from None
         except (Signal, Exception) as error:  # stepping is always right
-            raise NotExtractable(f"it could not be examined ({error!r})") from error
+            raise NotExtractable(f"it could not be examined ({error!r}); {SIMULATE}") from error
         finally:
             script.pending.clear()
+
+
+def _extract(request: _Request, indirect: bool) -> Extracted:
+    make_env, observations, actions, masked, required, repeatable, progress = request
+    first, varying = None, set[str]()  # the labels of the slots in which copies differ
+    for other in () if repeatable else sample_copies(make_env, fewest=1):
+        survey = unwrapped(other, indirect)[2]
+        varying |= survey.differences(first := first or survey)
+    threads = threading.enumerate()
+    with spare(make_env()) as made:
+        if {*threading.enumerate()} - {*threads}:
+            raise Refusal(
+                "it starts a thread, which may change it at any time; do the work in step"
+            )
+        env, limit, survey = unwrapped(made, indirect)
+        varying |= survey.differences(first or survey)
+        keywords = {} if env is made else dict.fromkeys(("seed", "options"))
+        seen = [(label, *own) for label, own in survey.record.items() if label not in varying]
+        spaces = repr((observations.space, observations.bins, actions.space))
+        key = tuple(seen), frozenset(varying), spaces, masked, required, limit, bool(keywords)
+        if isinstance(graph := _walked.get(key), str):
+            raise Refusal(graph)
+        if graph:
+            return Extracted(*assemble(graph, observations, actions))
+        try:
+            began, values = time.thread_time(), [*map(actions.decode_one, range(actions.size))]
+            with _bar(progress) as bar:
+                job = Job(env, keywords, observations, values, masked, limit, Effort(required, bar))
+                graph = exact_graph(job, survey, varying)
+            found = Extracted(*assemble(graph, observations, actions))
+            _check(found.mdp, make_env, survey, masked, time.thread_time() - began)
+        except Refusal as refusal:
+            if not required:  # another time there may be more memory
+                _remember(key, str(refusal))
+            raise
+    _remember(key, graph)
+    return found
 
 
 def _check(

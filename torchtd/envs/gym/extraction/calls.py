@@ -7,8 +7,9 @@ from itertools import pairwise
 from threading import get_ident
 from typing import Any
 
-from torchtd.envs.gym.extraction.retries import visits
-from torchtd.envs.gym.extraction.script import Needed, Repeat, Signal, script
+import numpy as np
+
+from torchtd.envs.gym.extraction.script import Failure, Needed, Repeat, script
 from torchtd.envs.gym.extraction.unknown import NEVER
 
 # How one run of a call ended: its outcome; the first step of an episode at which it is truncated;
@@ -17,9 +18,7 @@ Ending = tuple[Any, int, bool, Hashable]
 # A run that asked questions: its choices, which of them were answers to what, and its ending.
 _Run = tuple[tuple[int, ...], tuple[tuple[int, Any], ...], Ending]
 
-
-class Failure(Signal):
-    """The env raised this error."""
+MOST_ROUNDS = 100_000
 
 
 def call_env(function: Callable[[], Any]) -> Any:
@@ -61,7 +60,10 @@ def distribution(
         finally:
             check()
         if script.at != len(script.path):
-            script.refuse("it drew differently when it was run again from the same state")
+            script.refuse(
+                "it drew differently when it was run again from the same state; keep all of its "
+                "state in attributes"
+            )
         if asked := script.asked:
             draws = list(script.path)
             for at, _ in reversed(asked):
@@ -75,12 +77,28 @@ def distribution(
         _require_same_draws(found, [run for runs in questioned.values() for run in runs])
     if places:
         moves = [(place, end[0], chance) for place, chance, end in found if end[3] is Repeat]
-        times = visits(moves, len(places) + 1)
+        times = _visits(moves, len(places) + 1)
         found = [(0, times[place] * p, end) for place, p, end in found if end[3] is not Repeat]
     chances: dict[Ending, float] = {}
     for _, chance, ending in found:
         chances[ending] = chances.get(ending, 0.0) + chance
     return chances
+
+
+def _visits(moves: list[tuple[int, int, float]], n_places: int) -> list[float]:
+    """How often each place is reached on average, from place 0, by (from, to, chance) moves."""
+    source, target, chance = map(np.array, zip(*moves, strict=True))
+    flow: np.ndarray = np.zeros(n_places)
+    flow[0] = 1
+    total = flow.copy()
+    for _ in range(min(MOST_ROUNDS, MOST_ROUNDS * 1000 // len(moves))):
+        flow = np.bincount(target, flow[source] * chance, n_places)
+        total += flow
+        if (flow <= 1e-18 * total).all():
+            return total.tolist()
+    script.refuse(
+        f"it calls {script.draw} in a loop that may never end; see that some result always fits"
+    )
 
 
 def alike(one: dict[Any, float], other: dict[Any, float]) -> bool:

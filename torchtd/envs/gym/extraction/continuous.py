@@ -3,17 +3,18 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 
-from torchtd.envs.gym.extraction.script import script
+from torchtd.envs.gym.extraction.script import SIMULATE, script
 
 NUMBERS = frozenset(
     {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")}
 )
+_NUMPYS = NUMBERS - {int, float} | {np.bool_}
 # Sums of chances are this close to the bounds that they were meant to reach.
 ROUNDING = 4e-15
 # In standard deviations: where rounding a normal draw stops, and what stands for the tail.
@@ -58,19 +59,29 @@ def _pieces(normal: bool, low: float, high: float, cuts: Any) -> tuple[list[Any]
 
 
 class Continuous:
-    """offset + Σ weight × draw, standing in for a float."""
+    """offset + Σ weight × draw, standing in for a number of this `kind`: float or np.float64."""
 
-    __slots__ = ("offset", "weights")
+    __slots__ = ("kind", "offset", "weights")
 
-    def __init__(self, offset: float, weights: dict[Draw, float]) -> None:
-        self.offset, self.weights = offset, weights
+    def __init__(self, offset: float, weights: dict[Draw, float], kind: type = float) -> None:
+        self.offset, self.weights, self.kind = offset, weights, kind
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return float
+        return self.kind
 
     def refuse(self, *_: Any, how: str = "is used as a number") -> NoReturn:
-        script.refuse(f"a continuous draw ({next(iter(self.weights)).name}) {how}")
+        script.refuse(
+            f"a continuous draw ({next(iter(self.weights)).name}) {how}, so its outcomes cannot be "
+            f"listed; round it or compare it at once, or {SIMULATE}"
+        )
+
+    def _mix(self, offset: float, weights: dict[Draw, float], other: Any) -> Any:
+        """The result of arithmetic with `other`, which is NumPy's if either of them is."""
+        is_numpy = other.kind is np.float64 if type(other) is Continuous else type(other) in _NUMPYS
+        kind = np.float64 if is_numpy else self.kind
+        weights = {draw: weight for draw, weight in weights.items() if weight}
+        return Continuous(offset, weights, kind) if weights else kind(offset)
 
     def noise(self) -> tuple[float, float]:
         """The mean and standard deviation, if this is normal."""
@@ -80,14 +91,17 @@ class Continuous:
 
     def __add__(self, other: Any) -> Any:
         if type(other) is not Continuous:
-            return self._apply(other, operator.add, lambda x: _mix(self.offset + x, self.weights))
+            return self._apply(
+                other, operator.add, lambda x: self._mix(self.offset + x, self.weights, other)
+            )
         both = self.weights | other.weights
         summed = {draw: self.weights.get(draw, 0) + other.weights.get(draw, 0) for draw in both}
-        return _mix(self.offset + other.offset, summed)
+        return self._mix(self.offset + other.offset, summed, other)
 
     def __mul__(self, other: Any) -> Any:
         def scaled(x: float) -> Any:
-            return _mix(self.offset * x, {draw: w * x for draw, w in self.weights.items()})
+            weights = {draw: weight * x for draw, weight in self.weights.items()}
+            return self._mix(self.offset * x, weights, other)
 
         return self._apply(other, operator.mul, scaled)
 
@@ -95,7 +109,7 @@ class Continuous:
 
     def _apply(self, other: Any, op: Callable[..., Any], to_number: Callable[[float], Any]) -> Any:
         if type(other) is np.ndarray:
-            return np.frompyfunc(lambda each: op(self, each), 1, 1)(other)
+            return np.frompyfunc(lambda each: op(self._numpy, each), 1, 1)(other)
         if type(other) not in NUMBERS | {bool, np.bool_, Continuous}:
             return NotImplemented
         if type(other) is Continuous or not math.isfinite(other):
@@ -115,7 +129,8 @@ class Continuous:
         return self * (1 / other)
 
     def __floordiv__(self, other: Any) -> float:
-        return float(math.floor(self / other))
+        quotient = self / other
+        return quotient.kind(math.floor(quotient))
 
     def __abs__(self) -> Any:
         return -self if self < 0 else self
@@ -138,7 +153,8 @@ class Continuous:
             cuts = (float(other) - self.offset) / weight
             draw.split((cuts,))
         holds = op(draw.typical, cuts) if weight > 0 else op(cuts, draw.typical)
-        return np.bool_(holds) if isinstance(other, np.generic) else holds
+        is_numpy = self.kind is np.float64 or type(other) in _NUMPYS
+        return np.bool_(holds) if is_numpy and type(holds) is bool else holds
 
     def __lt__(self, other: Any) -> Any:
         return self._compare(other, operator.lt)
@@ -178,13 +194,41 @@ class Continuous:
 
     def __round__(self, digits: int | None = None) -> Any:
         whole = math.floor(self * 10 ** (digits or 0) + 0.5)
-        return whole if digits is None else round(whole / 10**digits, digits)
+        return whole if digits is None else self.kind(round(whole / 10**digits, digits))
+
+    # NumPy's functions call these methods.
+
+    @property
+    def _numpy(self) -> "Continuous":
+        return Continuous(self.offset, self.weights, np.float64)
+
+    def item(self) -> "Continuous":
+        return Continuous(self.offset, self.weights, float)
+
+    def astype(self, dtype: Any) -> Any:
+        kind = np.dtype(dtype).type
+        if issubclass(kind, np.integer):
+            return kind(int(self))
+        return self._numpy if kind is np.float64 else self.refuse()
+
+    def round(self, decimals: int = 0, out: None = None) -> np.float64:
+        return round(self._numpy, decimals) if out is None else self.refuse()
+
+    rint = round
+
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> Any:
+        raised = self._numpy if min is None else np.maximum(self, min)
+        return (
+            self.refuse() if out is not None else raised if max is None else np.minimum(raised, max)
+        )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc not in _UFUNCS:
             self.refuse()
         forward, backward = _UFUNCS[ufunc]
-        return forward(*inputs) if inputs[0] is self else backward(*inputs[::-1])
+        if inputs[0] is self:
+            return forward(self._numpy, *inputs[1:])
+        return backward(self._numpy, inputs[0])
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__array") or not hasattr(np.float64, name):
@@ -195,6 +239,13 @@ class Continuous:
 _LOST = "float bool hash repr format pos pow rpow mod rmod divmod rtruediv rfloordiv reduce_ex"
 for _name in _LOST.split():
     setattr(Continuous, f"__{_name}__", Continuous.refuse)
+
+
+def _extreme(beats: Callable[[Any, Any], Any], value: Continuous, bound: Any) -> Any:
+    if type(bound) not in NUMBERS:
+        value.refuse()
+    return value if beats(value, bound) else np.float64(bound)
+
 
 _UFUNCS: dict[Any, tuple[Any, Any]] = {
     np.add: (operator.add, operator.add),
@@ -207,15 +258,16 @@ _UFUNCS: dict[Any, tuple[Any, Any]] = {
     np.greater_equal: (operator.ge, operator.le),
     np.floor: (lambda x: np.float64(math.floor(x)), None),
     np.ceil: (lambda x: np.float64(math.ceil(x)), None),
-    np.rint: (lambda x: np.float64(round(x)), None),
+    np.trunc: (lambda x: np.float64(int(x)), None),
+    np.rint: (Continuous.round, None),
+    np.absolute: (abs, None),
+    np.negative: (operator.neg, None),
+    np.maximum: (partial(_extreme, operator.gt),) * 2,
+    np.minimum: (partial(_extreme, operator.lt),) * 2,
 }
-
-
-def _mix(offset: float, weights: dict[Draw, float]) -> Any:
-    weights = {draw: weight for draw, weight in weights.items() if weight}
-    return Continuous(offset, weights) if weights else offset
 
 
 def standard(normal: bool) -> Continuous:
     """A new draw, uniform from 0 to 1 or standard normal."""
+    script.is_continuous = True
     return Continuous(0.0, {Draw(normal): 1.0})

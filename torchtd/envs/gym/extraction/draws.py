@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from torchtd.envs.gym.extraction.continuous import standard
-from torchtd.envs.gym.extraction.script import script
-from torchtd.envs.gym.extraction.unknown import SEED, TIME, Unknown
+from torchtd.envs.gym.extraction.continuous import Continuous, standard
+from torchtd.envs.gym.extraction.script import SIMULATE, script
+from torchtd.envs.gym.extraction.unknown import SEED, Unknown
 
 # An unbounded draw is cut where the chance of anything larger is TAIL. Two values from beyond
 # are still tried, the further with a chance near FAR, to see that nothing huge waits there.
@@ -30,13 +30,23 @@ def _each(one: Callable[..., Any], dtype: Any, size: Any, *parameters: Any) -> A
     drawn = np.empty(shape, dtype)
     columns = [np.broadcast_to(each, drawn.shape).ravel().tolist() for each in parameters]
     for place, own in enumerate(zip(*columns, strict=True)):
-        drawn.flat[place] = one(*own)
-    return drawn if drawn.ndim or size is not None else drawn.item()
+        drawn.flat[place] = _as(np.float64, one(*own)) if dtype is object else one(*own)
+    return drawn if drawn.ndim or size is not None else _as(float, drawn.item(), dtype is object)
+
+
+def _as(kind: type, number: Any, is_real: bool = True) -> Any:
+    """A real number as a Python float, which one draw is, or as an array's entry."""
+    if type(number) is Continuous:
+        return Continuous(number.offset, number.weights, kind)
+    return kind(number) if is_real else number
 
 
 def _require(valid: Any) -> None:
     if not valid:
-        script.refuse(f"it draws ({script.draw}) with arguments that are out of range")
+        script.refuse(
+            f"it calls {script.draw} with arguments that are invalid or too large to list; check "
+            f"them, or {SIMULATE}"
+        )
 
 
 @lru_cache(1024)
@@ -88,11 +98,11 @@ def _geometric(p: Any) -> int:
 
 def _normal(mean: Any, spread: Any) -> Any:
     _require(spread >= 0)
-    return standard(True) * spread + mean
+    return _as(float, standard(True) * spread + mean)
 
 
 def _uniform(low: Any, high: Any) -> Any:
-    return standard(False) * (high - low) + low
+    return _as(float, standard(False) * (high - low) + low)
 
 
 def _between(low: Any, high: Any) -> int:
@@ -237,18 +247,17 @@ KINDS: dict[type, tuple[Any, Callable[[Any], Any]]] = {
     np.random.RandomState: (_RandomState(), np.random.RandomState),
     random.Random: (_Python(), random.Random),
 }
-REPLAY_SEED = 20_240_229
 _samplers: dict[type, Any] = {}  # the real generators that are used while `script.sampling`
 
 
 def seed_samplers() -> None:
     for offset, (kind, (_, make)) in enumerate(KINDS.items()):
-        _samplers[kind] = make(REPLAY_SEED + offset)
+        _samplers[kind] = make(offset)
 
 
 def is_random(seed: Any) -> bool:
     """Whether a generator with this seed draws afresh in each episode."""
-    if type(seed) is Unknown and not seed._labels <= {SEED, TIME}:
+    if type(seed) is Unknown and not seed._labels <= {SEED}:
         seed._need()
     return seed is None or type(seed) in (Unknown, Scripted)
 
@@ -258,7 +267,6 @@ class Scripted:
 
     def __init__(self, kind: type, real: Any = None) -> None:
         self._kind, self._real = kind, real
-        self._seeded: Any = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -269,9 +277,12 @@ class Scripted:
 
     def __getattr__(self, name: str) -> Any:
         if not self.follows(name):
-            if script.inside() and not self._seeded and hasattr(self._kind, name):
-                script.refuse(f"it uses a generator's {name}, which cannot be followed exactly")
-            return getattr(self._seeded or self._real, name)
+            if script.inside() and hasattr(self._kind, name):
+                script.refuse(
+                    f"it uses a generator's {name}, which cannot be followed exactly; use choice "
+                    f"with the probability of each result, or {SIMULATE}"
+                )
+            return getattr(self._real, name)
         scripted = self._seed if name == "seed" else getattr(KINDS[self._kind][0], name)
         vars(self)[name] = partial(self._draw, name, scripted)
         return vars(self)[name]
@@ -279,31 +290,25 @@ class Scripted:
     def _draw(self, name: str, scripted: Any, /, *args: Any, **options: Any) -> Any:
         if script.thread != get_ident():
             return getattr(self._real, name)(*args, **options)
-        if (script.sampling or self._seeded) and name != "seed":
-            script.draw = script.draw if self._seeded else name
-            return getattr(self._seeded or _samplers[self._kind], name)(*args, **options)
-        script.draw, script.drawing = name, True
+        if script.sampling:
+            return getattr(_samplers[self._kind], name)(*args, **options)
+        script.draw = name
         try:
             return scripted(*args, **options)
         except Exception as error:  # the env must not catch what the real one might not raise
-            script.refuse(f"its draw ({name}) cannot be followed exactly: {error}")
+            script.refuse(f"its call of {name} cannot be followed ({error}); use a plainer one")
 
     def _seed(self, seed: Any = None) -> None:
-        if is_random(seed):
-            return
-        if script.sampling:
-            _samplers[self._kind].seed(seed)
-        elif script.making:
-            self._seeded = KINDS[self._kind][1](seed)
-        else:
-            script.refuse(f"it seeds a generator with {seed!r} while it runs")
+        if not is_random(seed):
+            script.refuse(
+                f"it seeds a generator with {seed!r} as it runs, so its draws repeat; seed it only "
+                "with reset's own seed, whose default must be None"
+            )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if not script.inside():
-            return self._real.__reduce_ex__(protocol)
-        if not script.making:
-            script.refuse("it copies a generator, whose copy would make the same draws")
-        return Scripted, (self._kind,)
+        if script.inside():
+            script.refuse("it copies a generator, whose copy would draw alike; use the original")
+        return self._real.__reduce_ex__(protocol)
 
 
 SCRIPTED = {kind: Scripted(kind) for kind in KINDS}

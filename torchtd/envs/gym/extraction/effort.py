@@ -1,6 +1,10 @@
-"""The limits on extraction's work. It is counted, not timed, so that an env always fares alike."""
+"""The limits on extraction's work.
 
-import sys
+It is counted, so that an env fares alike on every machine. Compiled code can take any time in one
+call, which no count sees, so there is also a limit on time that only such an env should reach.
+"""
+
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -9,22 +13,23 @@ import numpy as np
 from tqdm import tqdm
 
 from torchtd.envs.gym.extraction import thawing
-from torchtd.envs.gym.extraction.script import Signal, script
+from torchtd.envs.gym.extraction.script import SIMULATE, Signal, script
 from torchtd.envs.gym.extraction.survey import Survey
+from torchtd.envs.gym.extraction.tracing import Tracer
 from torchtd.envs.gym.extraction.world import State, World
 from torchtd.ops.limits import free_host_memory
 
-# Work is in units of about a microsecond.
-BUDGET = 4_000_000
+BUDGET, MOST_SECONDS = 4_000_000, 5.0  # work is in units of about a microsecond
 PER_CALL, PER_CHOICE, PER_LINE, PER_NUMPY_CALL, PER_BYTE = 5.0, 2.0, 0.1, 1.0, 1e-3
 PER_WATCHED, PER_FROZEN, PER_SLOT = 0.05, 1.0, 2.0
-MEASURE_EVERY = 128
+# Counting slows a call about tenfold, so few are counted, and only until so much has been.
+MEASURE_EVERY, MOST_MEASURED = 128, 100_000
 MOST_FRACTIONS = 1500  # values of one attribute that are not whole numbers
 BYTES_PER_CALL, SPARE_BYTES = 200, 2**29
 
 
 class Exhausted(Signal):
-    """The work or the memory that is allowed has run out."""
+    """The work, time or memory that is allowed has run out."""
 
 
 class Effort:
@@ -33,47 +38,59 @@ class Effort:
     If the model is `required`, only memory sets a limit.
     """
 
-    def __init__(self, survey: Survey, required: bool, bar: tqdm) -> None:
-        self._survey, self._required, self.bar = survey, required, bar
-        self.spent, self._calls = 0.0, 0
+    tracer: Tracer  # of the attempt under way
+
+    def __init__(self, required: bool, bar: tqdm) -> None:
+        self.required, self.bar = required, bar
+        self.budget = float("inf") if required else BUDGET
+        self._deadline = float("inf") if required else time.thread_time() + MOST_SECONDS
+        self.spent, self._calls, self._next_look = 0.0, 0, 0.0
         self._measured, self._times_measured = 0.0, 0
         self.overhead = self._cost = PER_CALL
+        self._make_room()
+
+    def begin_attempt(self, survey: Survey, world: World) -> None:
+        self._survey, self.tracer = survey, Tracer(survey, world.snapshot)
+        self.spent += PER_SLOT * (100 + len(survey.slots))
         self._make_room()
 
     def charge(self, function: Callable[..., Any], *args: Any) -> Any:
         self._calls = calls = self._calls + 1
         self.spent += self._cost + PER_CHOICE * len(script.path)
+        if (now := time.perf_counter()) > self._next_look:  # which is quicker than thread_time
+            self._next_look = now + 0.05
+            if time.thread_time() > self._deadline:
+                script.stop(Exhausted())
         if calls % MEASURE_EVERY and calls & (calls - 1):
-            return function(*args)
-        tracer = sys.gettrace()
-        sys.settrace(self._count)
+            return self.tracer.run(None, function, *args)
+        is_counted = self._measured < MOST_MEASURED
         try:
-            return function(*args)
+            return self.tracer.run(self._count if is_counted else None, function, *args)
         finally:
-            sys.settrace(tracer)
-            self._times_measured += 1
+            self._times_measured += is_counted
             self._cost = self.overhead + self._measured / self._times_measured
             self._make_room()
 
     def _count(self, frame: FrameType, event: str, _: Any) -> Any:
-        if event != "call":
-            # A line is taken to work on the arrays that the call has made.
-            arrays = [each for each in frame.f_locals.values() if type(each) is np.ndarray]
-            sizes = [array.nbytes for array in arrays if id(array) not in self._survey.objects]
-            self._measured += PER_LINE + (
-                PER_NUMPY_CALL / 2 + PER_BYTE * max(sizes) if sizes else 0
-            )
-        elif frame.f_code not in self._survey.readings:
-            module = frame.f_globals.get("__name__", "")
-            self._measured += PER_NUMPY_CALL * module.startswith("numpy.")
+        if self._measured > MOST_MEASURED:
+            frame.f_trace_lines = frame.f_code in self._survey.readings
             return None
+        if event == "call":
+            module = frame.f_globals.get("__name__") or ""
+            self._measured += PER_NUMPY_CALL * module.startswith("numpy.")
+            return None if module.startswith(("numpy.", "torchtd.")) else self._count
+        self._measured += PER_LINE
+        if frame.f_code in self._survey.readings:
+            # A line of the env is taken to work on the arrays that the call has made.
+            arrays = [each for each in frame.f_locals.values() if type(each) is np.ndarray]
+            if sizes := [each.nbytes for each in arrays if id(each) not in self._survey.objects]:
+                self._measured += PER_NUMPY_CALL / 2 + PER_BYTE * max(sizes)
         return self._count
 
     def _make_room(self) -> None:
-        if self._required:
-            script.room = (free_host_memory() - SPARE_BYTES) / BYTES_PER_CALL
-        else:
-            script.room = (BUDGET - self.spent) / self._cost
+        script.room = (self.budget - self.spent) / self._cost
+        if self.required:
+            script.room = min(script.room, (free_host_memory() - SPARE_BYTES) / BYTES_PER_CALL)
         if script.room <= 0:
             script.stop(Exhausted())
 
@@ -84,20 +101,26 @@ class Effort:
     def look_at(self, world: World, states: list[State]) -> None:
         """Give up early on a state that is plainly continuous."""
         self.weigh(world, states[-1])
-        if not self._required and MOST_FRACTIONS < len(states) < 8 * MOST_FRACTIONS:
+        if not self.required and MOST_FRACTIONS < len(states) < 8 * MOST_FRACTIONS:
             for place, slot in enumerate(world.moving):
                 is_fraction = _has_fractions(states[-1][place])
                 if is_fraction and len({state[place] for state in states}) > MOST_FRACTIONS:
-                    script.refuse(f"{slot.label} is continuous, or has too many values")
+                    script.refuse(
+                        f"{slot.label} is continuous, or has too many values; round it to a few, "
+                        f"or {SIMULATE}"
+                    )
 
     def too_large(self, world: World, states: list[State]) -> str:
         reason = f"it has more than {len(states):,} states"
-        if len(states) < 2:
-            reason = f"its draws ({script.draw}) can fall in too many ways"
+        if self._calls < BUDGET / 1000 and not self.required:
+            reason = f"its steps take too long to try them all, and only {self._calls:,} were"
+        elif len(states) < 2:
+            return script.too_many_outcomes()
         elif world.moving:
             counts = [len(set(values)) for values in zip(*states[-10_000:], strict=True)]
             reason += f", and {world.moving[np.argmax(counts)].label} has the most values"
-        return reason if self._required else f'{reason} (model="required" goes on for longer)'
+        longer = "" if self.required else 'pass model="required" to go on for longer, or '
+        return f"{reason}; {longer}{SIMULATE}"
 
 
 def _size(frozen: Any) -> float:

@@ -6,6 +6,7 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Container
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,14 @@ from torchtd.envs.gym.extraction.script import Needed, script
 from torchtd.envs.gym.extraction.slots import ATOMS, CONTAINERS, MAPPINGS, entries, in_cell
 from torchtd.envs.gym.extraction.standins import real_behind
 from torchtd.envs.gym.extraction.survey import Survey
-from torchtd.envs.gym.extraction.thawing import Bag, Reference
-from torchtd.envs.gym.extraction.unknown import Question, Unknown, terms, unknown_attribute
+from torchtd.envs.gym.extraction.thawing import Bag, Reference, Sparse
+from torchtd.envs.gym.extraction.unknown import Question, Unknown, terms
 
 MOST_FIELDS = 12
 _BARE = frozenset({int, str, type(None)})
 # Not None, a bool, an Enum or an object, which code tests with `is`.
-_FORGETTABLE = NUMBERS | {Unknown, Continuous}
-_FORGETTABLE_CONTAINERS = CONTAINERS | {Bag, np.ndarray, str, tuple}
+FORGETTABLE = NUMBERS | {Unknown, Continuous}
+FORGETTABLE_CONTAINERS = CONTAINERS | {Bag, np.ndarray, str, tuple}
 
 
 class Freezer:
@@ -34,7 +35,9 @@ class Freezer:
     def __init__(self, pinned: dict[int, Any], survey: Survey) -> None:
         self._pinned = pinned
         self._references: dict[int, tuple[Any, Reference]] = {}
+        self._functions: dict[types.CodeType, types.FunctionType] = {}
         self._survey, self._in_place_of = survey, cache(self._forgotten_form)
+        self._gives_constant = cache(survey.gives_constant)
         self.midway = False  # through a call, so that unsettled values are frozen as they are
         self.begin(None)
 
@@ -45,21 +48,22 @@ class Freezer:
         self._count = 0
         self.forgotten: list[tuple[str, Any]] = []
 
-    def _forgotten_form(self, label: str) -> Any:
-        """None if nothing reads the attribute, and False if it must not be forgotten."""
-        if not self._survey.is_read(label):
-            return None
-        return self._survey.is_forgettable(label) and self._refer(unknown_attribute(label))
+    def _forgotten_form(self, label: str) -> tuple[Any, bool]:
+        """What is frozen in the attribute's place, and whether any code names it to read it."""
+        if is_read := self._survey.is_read(label):
+            terms.forgotten.add(label)
+        return (thawing.unknown, frozenset({label}), 0), is_read
 
     def attribute(self, value: Any, label: str) -> Any:
         kind = type(value)
         if self._kept is not None and label not in self._kept:
-            if (unknown := self._in_place_of(label)) is None:
-                return None
-            self.forgotten.append((label, value))
-            if unknown and kind in _FORGETTABLE:
+            unknown, is_read = self._in_place_of(label)
+            if not is_read:
                 return unknown
-            if unknown and kind in _FORGETTABLE_CONTAINERS and id(value) not in self._pinned:
+            self.forgotten.append((label, value))
+            if kind in FORGETTABLE and not self._survey.sees_types:
+                return unknown
+            if kind in FORGETTABLE_CONTAINERS and self._may_forget(value):
                 self._forget(value, label)
                 return unknown
         if kind in _BARE:
@@ -73,6 +77,11 @@ class Freezer:
             held = [self.attribute(each, f"{label}[{key!r}]") for key, each in value.items()]
             return thawing.container, dict, None, (*value, *held), False
         return self.freeze(value, label)
+
+    def _may_forget(self, container: Any) -> bool:
+        """A pattern would not take an Unknown for a list or a dict, and would not ask it."""
+        survey = self._survey
+        return not (survey.sees_types or survey.matches_containers or id(container) in self._pinned)
 
     def _forget(self, container: Any, label: str) -> None:
         if type(container) not in (str, tuple):  # a write to it must reach nothing else
@@ -102,15 +111,15 @@ class Freezer:
             return (thawing.again, met) if type(met) is int else script.stop(Needed({met}))
         if kind is np.ndarray:
             return self._array(value, label)
+        if kind is defaultdict or kind is Sparse:
+            return self._defaultdict(value, label)
         if kind is list or kind is deque or kind in MAPPINGS:
             self._meet(value)
-            extra = value.maxlen if kind is deque else None
-            if kind is defaultdict:
-                extra = self.freeze(value.default_factory, label)
+            maxlen = value.maxlen if kind is deque else None
             items = entries(value) if kind in MAPPINGS else value
             if _BARE.issuperset(map(type, items)):
-                return thawing.container, kind, extra, tuple(items), True
-            return thawing.container, kind, extra, self._all(items, label), False
+                return thawing.container, kind, maxlen, tuple(items), True
+            return thawing.container, kind, maxlen, self._all(items, label), False
         return self._rarer(value, label)
 
     def _rarer(self, value: Any, label: str) -> Any:
@@ -131,6 +140,10 @@ class Freezer:
             return self._refer(SCRIPTED[value._kind])
         if kind is types.MethodType and id(value.__func__) in self._pinned:
             return thawing.method, value.__func__, self.freeze(value.__self__, label)
+        if kind is types.FunctionType and not (
+            value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value)
+        ):  # all that are made from one `lambda` are alike
+            return self._refer(self._functions.setdefault(value.__code__, value))
         if kind is types.FunctionType and self.midway:  # defined within the call
             self._meet(value)
             captured = [in_cell(cell, "").read() for cell in value.__closure__ or ()]
@@ -142,8 +155,47 @@ class Freezer:
             count, items = self._count, frozenset(self._all(members, label))
             if self._count == count:  # mutable members would be numbered in no set order
                 return thawing.unordered, items, label, kind is frozenset
-        what = "generator with a fixed seed" if kind in KINDS else kind.__name__
-        script.refuse(f"{label} holds a {what}, which cannot be saved and restored")
+        if kind in KINDS:
+            script.refuse(
+                f"{label} is seeded with a fixed number as the env runs, so its draws repeat; seed "
+                "it only with reset's own seed, whose default must be None"
+            )
+        script.refuse(
+            f"{label} holds a {kind.__name__}, which cannot be saved and restored; keep state in "
+            "numbers, lists, dicts, arrays or objects of your own"
+        )
+
+    def _defaultdict(self, mapping: Any, label: str) -> Any:
+        """Entries that equal a constant default are dropped, until the keys are seen to matter."""
+        self._meet(mapping)
+        factory = real_behind(mapping.default_factory)
+        frozen_factory, keys_label = self.freeze(factory, label), f"the keys of {label}"
+        is_sparse = self._kept is not None and keys_label not in self._kept
+        is_sparse = is_sparse and self._gives_constant(thawing.thaw(frozen_factory, []))
+        if type(mapping) is Sparse and not is_sparse and self._kept is not None:
+            script.stop(Needed({mapping.label}))
+        default, values, keys = object(), [], []
+        if is_sparse:
+            default = self._unless(None, factory(), label, None)[0]
+        for key, value in dict.items(mapping):
+            frozen, is_dropped = self._unless(default, value, label, keys_label)
+            if not is_dropped:
+                values.append(frozen)
+                keys.append(key)
+        keys_kept_as = keys_label if is_sparse else None
+        return thawing.defaulting, keys_kept_as, frozen_factory, (*values,), self._all(keys, label)
+
+    def _unless(self, default: Any, value: Any, label: str, dropped_as: str | None) -> Any:
+        """The frozen value, and whether it was dropped, as it is if it is `default` or a sample."""
+        count, n_met = self._count, len(self._met)
+        frozen = self.freeze(value, label)
+        if is_dropped := dropped_as is None or frozen == default:
+            self._count = count
+            for identity in [*islice(reversed(self._met), len(self._met) - n_met)]:
+                del self._met[identity]
+                if dropped_as:  # another reference to it must not be thawed as a separate object
+                    self._met[identity] = dropped_as
+        return frozen, is_dropped
 
     def _instance(self, value: Any, label: str) -> Any:
         kind: Any = type(value)
@@ -166,7 +218,7 @@ class Freezer:
             return thawing.array, data, array.dtype, array.shape, "F" if array.flags.fnc else "C"
         base = array.base
         if type(base) is not np.ndarray or not base.flags.c_contiguous or array.dtype.hasobject:
-            script.refuse(f"{label} shares its memory in a way that cannot be saved and restored")
+            script.refuse(f"{label} shares its memory with another array; assign it a .copy()")
         frozen, offset = self.freeze(base, label), array.ctypes.data - base.ctypes.data
         self._meet(array)
         return thawing.view, frozen, offset, array.dtype, array.shape, array.strides
@@ -176,12 +228,13 @@ class Freezer:
         if kind is Question:
             return self._refer(value) if self.midway else self.freeze(bool(value), label)
         if kind is Unknown:
-            return self._refer(value) if self._kept is None else value._need()
+            is_whole = self._kept is None
+            return (thawing.unknown, value._labels, value._shift) if is_whole else value._need()
         if not self.midway:
             value.refuse(how=f"is kept in {label}")
         numbers = [self._met.setdefault(id(draw), len(self._met)) for draw in value.weights]
         draws = [(draw.normal, draw.low, draw.high, w) for draw, w in value.weights.items()]
-        return kind, value.offset, tuple(numbers), tuple(draws)
+        return value.kind, value.offset, tuple(numbers), tuple(draws)
 
     def _refer(self, value: Any) -> tuple[Any, Reference]:
         if id(value) not in self._references:

@@ -9,7 +9,6 @@ import numpy as np
 from torchtd.envs.gym.extraction.script import Changed, script
 from torchtd.envs.gym.extraction.slots import Slot, equal
 from torchtd.envs.gym.extraction.survey import Survey
-from torchtd.envs.gym.extraction.unknown import terms
 
 MOST_CHECKED_CONTAINERS, MOST_CHECKED_BYTES = 48, 8192
 _WRITERS = """__setitem__ __delitem__ __iadd__ __imul__ __ior__ append clear extend insert pop
@@ -52,7 +51,7 @@ class Guards:
 
     def _lock(self, slot: Slot) -> bool:
         array = slot.owner
-        if type(array) is not np.ndarray or array.nbytes <= MOST_CHECKED_BYTES or terms.catches:
+        if type(array) is not np.ndarray or array.nbytes <= MOST_CHECKED_BYTES:
             return False
         self._pairs.append((slot.label, slot.read, slot.read()))
         self._undo.callback(array.setflags, write=array.flags.writeable)

@@ -85,5 +85,5 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, tuple | list | np.ndarray):
         return tuple(map(_key, value))
     if key_of(value) is None:
-        script.refuse(f"it shows a {kind.__name__}, which cannot be saved")
+        script.refuse(f"its observation holds a {kind.__name__}; give numbers or arrays")
     return value

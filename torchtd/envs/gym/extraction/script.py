@@ -1,13 +1,15 @@
 """The script that one call of the env follows: how each draw falls, and what is left to try."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from threading import RLock, get_ident
 from typing import Any, NoReturn
 
 # Loops are looked for only once a call has made more than a few choices.
 FEW_CHOICES, MOST_CHOICES = 2, 200
 FEW_OPTIONS = 100  # a draw with no more is not to blame when the work runs out
+# What to do about an env whose model cannot be listed.
+SIMULATE = "write it as a torchtd.Simulator to train at full speed"
 
 
 class Signal(BaseException):
@@ -15,7 +17,11 @@ class Signal(BaseException):
 
 
 class Refusal(Signal):
-    """There is no exact model, for the reason given."""
+    """There is no exact model. The message says why, and after a semicolon what the user can do."""
+
+
+class Failure(Signal):
+    """The env raised this error."""
 
 
 class Needed(Signal):
@@ -23,7 +29,11 @@ class Needed(Signal):
 
 
 class Changed(Signal):
-    """The attribute with this label was taken for a constant, and is not."""
+    """The attributes with these labels were taken for constants, and are not."""
+
+
+class Unnamed(Signal):
+    """The env has read an attribute that none of its code names."""
 
 
 class Repeat(Signal):
@@ -37,14 +47,11 @@ class Script:
         self.lock = RLock()  # held for as long as any stand-in is in place
         self.thread: int | None = None
         self.sampling = False  # draws come from real generators
-        self.making = False  # the call is the env's constructor
         self.room = 0.0  # how many more calls may be queued
         self.pending: deque[tuple[tuple[int, ...], int, int]] = deque()
-        self.on_choice: Callable[[bool], None] | None = None
-        self.retries: Callable[[bool], None] | None = None  # `on_choice`, once calls draw often
+        self.has_loops = self.sums_loops = False  # the second, once calls draw often
         self.steps = (1, 1)  # the first and last step of an episode that this call stands for
         self.draw = ""  # the latest draw's name
-        self.drawing = False  # it has made no choice yet
         self.cut: set[str] = set()  # unbounded draws whose tails were cut
         self.begin((), 0, 0)
 
@@ -54,6 +61,8 @@ class Script:
         self.at, self.probability = 0, 1.0
         self.asked: tuple[tuple[int, Any], ...] = ()  # choices that answered questions
         self.seeded: tuple[type, ...] = ()  # the generators that were made from reset's seed
+        # Whether this call has entered code that handles errors, and has made a continuous draw.
+        self.catches = self.is_continuous = False
         self.signal: Signal | None = None
 
     def inside(self) -> bool:
@@ -68,10 +77,9 @@ class Script:
 
     def choose(self, chances: int | Sequence[float]) -> int:
         """One of so many equal options, or of options with these chances. The rest are queued."""
+        if self.signal:
+            raise self.signal
         at = self.at
-        if self.on_choice:
-            self.on_choice(at == len(self.path) > self.since)
-            self.drawing = False
         if at == len(self.path):
             self._branch(chances)
         self.at = at + 1
@@ -83,8 +91,13 @@ class Script:
     def answer(self, question: Any, n_answers: int) -> int:
         """One answer to a question about a value that is not known. Each will be tried."""
         self.asked += ((self.at, question),)
-        self.drawing = False
         return self.choose([1.0] * n_answers)
+
+    def too_many_outcomes(self) -> str:
+        return (
+            f"one reset or step has too many random outcomes to list, through {self.draw}; draw "
+            f"only what that call needs, such as one card and not a whole deck, or {SIMULATE}"
+        )
 
     def _branch(self, chances: int | Sequence[float]) -> None:
         options: Sequence[int]
@@ -93,12 +106,15 @@ class Script:
         else:
             options = [option for option, chance in enumerate(chances) if chance > 0]
         if len(self.pending) + len(options) > max(self.room, FEW_OPTIONS):
-            self.refuse(f"its draws ({self.draw}) can fall in too many ways")
-        if self.at - len(self.asked) >= FEW_CHOICES and self.on_choice is not self.retries:
-            self.on_choice = self.retries
+            self.refuse(self.too_many_outcomes())
+        if self.at - len(self.asked) >= FEW_CHOICES and self.has_loops and not self.sums_loops:
+            self.sums_loops = True
             self.stop(Repeat(None))
         if self.at >= MOST_CHOICES:
-            self.refuse(f"it draws ({self.draw}) again and again, with no end in sight")
+            self.refuse(
+                f"it calls {self.draw} again and again in one reset or step; if it draws until the "
+                "result fits, choose once from the results that do"
+            )
         path, origin, since = self.path, self.origin, self.since
         self.pending.extend([((*path, option), origin, since) for option in options[1:]])
         self.path = (*path, options[0])

@@ -17,11 +17,19 @@ from gymnasium.utils import seeding
 from numpy.random import Generator
 
 from torchtd.envs.gym.extraction.continuous import Continuous
-from torchtd.envs.gym.extraction.draws import KINDS, REPLAY_SEED, SCRIPTED, Scripted, is_random
-from torchtd.envs.gym.extraction.script import script
-from torchtd.envs.gym.extraction.unknown import SEED, TIME, Question, Unknown, unknown_attribute
+from torchtd.envs.gym.extraction.draws import KINDS, SCRIPTED, is_random
+from torchtd.envs.gym.extraction.script import SIMULATE, Unnamed, script
+from torchtd.envs.gym.extraction.unknown import (
+    SEED,
+    TIME,
+    Question,
+    Unknown,
+    terms,
+    unknown_attribute,
+)
 
-TWINS = "two of its generators have one seed, so their draws are not independent"
+TWINS = "two of its generators have one seed, so they draw alike; use one generator for all draws"
+_LOGGERS = frozenset({"debug", "info", "warn", "warning", "error", "exception", "critical", "log"})
 
 
 class StandIn:
@@ -31,9 +39,13 @@ class StandIn:
         vars(self).update(_real=real, _name=name, _call=call)
 
     def _use(self, action: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if script.inside():
-            script.refuse(f"it uses {self._name}, which cannot be followed exactly")
+        if script.inside() and not script.sampling:
+            _refuse_to_follow(self._name)
         return action(self._real, *args, **options)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._real.__class__
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if self._call and script.inside():
@@ -42,7 +54,7 @@ class StandIn:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._real, name)
-        if not script.inside():
+        if not script.inside() or (script.sampling and value is not time.sleep):
             return value
         if type(self._real) is not ModuleType:
             return self._use(getattr, name)
@@ -56,6 +68,13 @@ class StandIn:
 
     def __mro_entries__(self, _: Any) -> tuple[Any]:
         return (self._real,)
+
+
+def _refuse_to_follow(name: str) -> None:
+    script.refuse(
+        f"it uses {name} as it runs, which cannot be followed exactly; work that out in __init__, "
+        f"do it with plain Python or NumPy, or {SIMULATE}"
+    )
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -78,28 +97,30 @@ class Quiet(StandIn):
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._real, name)
-        if not (script.inside() and callable(value)):
-            return value
-        return (lambda *_: self) if name == "getLogger" else _nothing
+        if script.inside() and name == "getLogger":
+            return lambda *names: Quiet(value(*names), self._name)
+        return _nothing if script.inside() and name in _LOGGERS else value
 
 
 def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-def _print(*_: Any, file: Any = None, **__: Any) -> None:
-    if file is not None and not getattr(file, "_name", "").startswith("sys.std"):
-        script.refuse("it prints to a file")
+def _print(*values: Any, file: Any = None, **options: Any) -> None:
+    if file is None or real_behind(file) in (sys.stdout, sys.stderr):
+        return
+    if not script.sampling:
+        script.refuse("it prints to a file; take that out, or print only in render")
+    print(*values, file=file, **options)
 
 
 def _generator(kind: type, seed: Any = None) -> Any:
     """A generator with a fixed seed is no source of chance, so it stays real."""
-    is_replays = script.sampling and seed == REPLAY_SEED
-    return SCRIPTED[kind] if is_replays or is_random(seed) else KINDS[kind][1](seed)
+    return SCRIPTED[kind] if is_random(seed) else KINDS[kind][1](seed)
 
 
 def _own_generator(kind: type, seed: Any = None) -> Any:
-    if seed is unknown_attribute(SEED):
+    if type(seed) is Unknown and seed._shift == 0:
         if kind in script.seeded:
             script.refuse(TWINS)
         script.seeded += (kind,)
@@ -110,14 +131,10 @@ def _gymnasium_generator(seed: Any = None) -> tuple[Any, Any]:
     return _generator(Generator, seed), unknown_attribute(SEED)
 
 
-def _clock(real: Callable[[], float]) -> Any:
-    return real() if script.sampling else unknown_attribute(TIME)
-
-
 _CLOCKS = time.time, time.perf_counter, time.monotonic, time.process_time, time.time_ns
 _CALLS: list[tuple[Any, Callable[..., Any]]] = [
     *((make, partial(_own_generator, kind)) for kind, (_, make) in KINDS.items()),
-    *((clock, partial(_clock, clock)) for clock in _CLOCKS),
+    *((clock, partial(unknown_attribute, TIME)) for clock in _CLOCKS),
     (seeding.np_random, _gymnasium_generator),
     (print, _print),
     (warnings.warn, _nothing),
@@ -136,7 +153,9 @@ def known(value: Any) -> StandIn | None:
 def is_silencer(stand_in: Any) -> bool:
     """Whether it only keeps the env from printing, logging or sleeping."""
     kind = type(stand_in)
-    return kind is Quiet or (kind is StandIn and (stand_in._real is time or stand_in._call in (_print, _nothing)))
+    return kind is Quiet or (
+        kind is StandIn and (stand_in._real is time or stand_in._call in (_print, _nothing))
+    )
 
 
 def _harmless(value: Any, name: str) -> StandIn:
@@ -152,7 +171,7 @@ def importer(foreign: Container[str], callers: Container[CodeType]) -> Callable[
         if not (name in foreign and script.inside() and sys._getframe(1).f_code in callers):
             return real(name, *args, **options)
         if name not in sys.modules:
-            script.refuse(f"it uses {name}, which cannot be followed exactly")
+            _refuse_to_follow(name)
         return _harmless(real(name, *args, **options), name)
 
     return import_
@@ -163,14 +182,16 @@ class _Builtin(type):
 
     real: type
 
-    def __call__(cls, *args: Any, **options: Any) -> Any:
-        if len(args) == 1:
+    def __call__(cls, /, *args: Any, **options: Any) -> Any:
+        if len(args) == 1 and not options:
             real, kind = cls.real, type(args[0])
             if real is type:
                 return args[0].__class__
             if kind is Unknown and real is not bool:
                 return args[0]._derive_or_fail()
-            if (kind is Continuous and real is float) or (kind is Question and real is bool):
+            if kind is Continuous and real is float:
+                return args[0].item()
+            if kind is Question and real is bool:
                 return args[0]
         return cls.real(*args, **options)
 
@@ -191,32 +212,50 @@ class _Builtin(type):
 
 
 def _summary(real: Callable[..., Any]) -> Callable[..., Any]:
-    def summarise(values: Any, *rest: Any, **options: Any) -> Any:
-        return values._derive(*rest) if type(values) is Unknown else real(values, *rest, **options)
+    def summarise(*args: Any, **options: Any) -> Any:
+        if args and type(args[0]) is Unknown and options.keys() <= {"dtype"}:
+            return args[0]._derive_or_fail(*args[1:])
+        return real(*args, **options)
 
     return summarise
 
 
-def _hasattr(value: Any, name: str) -> bool:
-    return value._need() if type(value) in (Unknown, Question) else hasattr(value, name)
+def _by_name(real: Callable[..., Any]) -> Callable[..., Any]:
+    def look_up(owner: Any, name: str, *default: Any) -> Any:
+        if type(owner) in (Unknown, Question):
+            owner._need()
+        if script.inside() and terms.named is not None and name not in terms.named:
+            script.stop(Unnamed())
+        return real(owner, name, *default)
+
+    return look_up
+
+
+class _NumPy(ModuleType):
+    """NumPy, whose `array` would have to know a value if the env called the real one."""
+
+    array, asarray = (staticmethod(_summary(real)) for real in (np.array, np.asarray))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
+def _cast(real: type) -> _Builtin:
+    bases = () if real in (bool, type) else (real,)
+    return _Builtin(real.__name__, bases, {"real": real, "dtype": np.dtype(real)})
 
 
 # Put among a module's globals, these hide the builtins of the same names.
 CASTS: dict[str, Any] = {
-    real.__name__: _Builtin(
-        real.__name__, (real,) * (real in (int, float)), {"real": real, "dtype": np.dtype(real)}
-    )
-    for real in (int, float, bool, type)
-} | {"len": _summary(len), "sum": _summary(sum), "hasattr": _hasattr}
+    **{real.__name__: _cast(real) for real in (int, float, bool, type, list, tuple, dict, set)},
+    **{real.__name__: _summary(real) for real in (len, sum, sorted)},
+    **{real.__name__: _by_name(real) for real in (getattr, hasattr)},
+}
+NUMPY_CASTS = {id(np): _NumPy("numpy"), id(np.array): _NumPy.array, id(np.asarray): _NumPy.asarray}
 
 
 def real_behind(value: Any) -> Any:
     """What a stand-in stands for. Anything else is itself."""
-    if (
-        type(value) is partial
-        and type(generator := getattr(value.func, "__self__", None)) is Scripted
-    ):
-        return getattr(generator._real or KINDS[generator._kind][1](0), value.args[0])
     if issubclass(type(value), StandIn):
         return value._real
     return value.real if type(value) is _Builtin else value

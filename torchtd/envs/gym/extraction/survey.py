@@ -1,18 +1,18 @@
 """All that an env's code can reach: each slot that may hold state, and each way out of Python.
 
-Only the attributes that some reachable code names are followed, unless code can reach them without.
+Only the attributes that some reachable code names are followed, unless the survey is `indirect`,
+as it is for an env that can reach them without naming them.
 """
 
 import builtins
 import contextlib
+import dataclasses
 import enum
 import importlib
 import operator
-import re
 import sys
 import types
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,9 +25,9 @@ from torchtd.envs.gym.extraction import libraries, slots, standins
 from torchtd.envs.gym.extraction.continuous import Continuous
 from torchtd.envs.gym.extraction.draws import KINDS, SCRIPTED, Scripted
 from torchtd.envs.gym.extraction.libraries import Origin, origin_of_class, origin_of_module
-from torchtd.envs.gym.extraction.reading import Reading, read
+from torchtd.envs.gym.extraction.reading import ANNOTATIONS, Reading, nested, read
 from torchtd.envs.gym.extraction.script import script
-from torchtd.envs.gym.extraction.slots import ATOMS, CONTAINERS, Namespace, Slot
+from torchtd.envs.gym.extraction.slots import ABSENT, ATOMS, CONTAINERS, Namespace, Slot
 from torchtd.envs.gym.extraction.standins import StandIn
 from torchtd.envs.gym.extraction.unknown import SEED, Question, Unknown, unknown_attribute
 from torchtd.envs.gym.trust import layers
@@ -38,25 +38,29 @@ MOST_SLOTS, MOST_FUNCTIONS = 200_000, 1500
 _SEEDING = {"_np_random": SCRIPTED[Generator], "_np_random_seed": unknown_attribute(SEED)}
 _GLOBAL_NUMPY = np.random.mtrand._rand
 _UNBOUND_DRAWS = np.random.seed, np.random.sample, np.random.ranf
-# What `is` may be used with that is no number or list. Dataclasses bring the last two.
-_SINGLETONS = {*vars(builtins), "self"}
-_SINGLETONS |= {"_HAS_DEFAULT_FACTORY", "__dataclass_HAS_DEFAULT_FACTORY__"}
+# Ways to read or to assign an attribute without naming it, as values and as names in the code.
+_READERS = getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller
+_READERS += dataclasses.asdict, dataclasses.astuple  # type: ignore[assignment]
+_READER_NAMES = frozenset({"vars", "dir", "__dict__", "__getattribute__", "__getstate__"})
+_WRITER_NAMES = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
+_TYPE_TESTS = type, hasattr, operator.is_, operator.is_not  # which no stand-in can see
+_PLAIN_FACTORIES = bool, int, float, str, tuple, list, dict, set, defaultdict
 _METHODS = types.MethodType, types.BuiltinMethodType, types.MethodWrapperType
 
 
 class Survey:
-    """From `reset` and `step`; or, given the `makers` of the env, from those and its constructors.
+    """From `reset` and `step`. It only looks: `patches` and `casts` say what to put where."""
 
-    It only looks. `patches` and `casts` say what to put in which slot for the walk.
-    """
-
-    def __init__(self, env: gymnasium.Env, makers: Sequence[Any] = ()) -> None:
-        self.names = {*_SEEDING, "env", "spaces", "feature_space"}  # in use; foreign ones too
-        self.names |= {"__init__"} if makers else {"reset", "step"}
+    def __init__(self, env: gymnasium.Env, indirect: bool = False) -> None:
+        # In use; foreign ones too.
+        self.names = {*_SEEDING, "reset", "step", "env", "spaces", "feature_space"}
         self.stored: set[str] = set()
+        self.loaded: set[str] = set()
         self.readings: dict[types.CodeType, Reading] = {}
-        self.own_readings: list[Reading] = []  # of the user's code
-        self.indirect = False  # whether that can reach attributes that it does not name
+        self.own_code: dict[types.CodeType, dict[str, Any]] = {}  # the user's, with its globals
+        # Whether that code can read, or assign to, attributes that it does not name.
+        self.indirect = self.assigns_any = indirect
+        self.sees_types = self.matches_containers = False
         self.slots: list[Slot] = []
         self.namespaces: list[Namespace] = []
         self.patches: list[tuple[Slot, Any]] = []
@@ -66,18 +70,14 @@ class Survey:
         self.classes: set[type] = set()
         self.generators: dict[int, Scripted] = {}
         self.record: dict[str, list[Any]] = defaultdict(list)  # all that was seen, by label
-        self._sees_types = False  # it holds `type` or `is` as a function
-        self._making = bool(makers)
         self._layers = {kind for layer in layers(env) for kind in type(layer).__mro__}
         self._fences: dict[int, StandIn] = {}
-        self._loaded: set[str] = set()
         self._foreign_imports: set[str] = set()
         self._known: set[tuple[int, str]] = set()
         self._first_seen: dict[int, tuple[str, int]] = {}
         self._queue: deque[Slot] = deque()
 
-        roots = (*map(type, layers(env)), *makers) if makers else (env,)
-        self._visit(roots, slots.fixed("the env", None))
+        self._visit((env,), slots.fixed("the env", None))
         self.slot_in(Namespace(seeding, vars(seeding), "seeding.", None, Origin.PURE), "np_random")
         while self._queue:
             while self._queue:
@@ -86,9 +86,14 @@ class Survey:
                 for name in [name for name in space.names if self._is_reached(space, name)]:
                     self.slot_in(space, name)
         # `is int` must find the real one.
-        compared = {name for _, names in self._tests() for name in names} - {"type"}
-        self.casts = [(slot, cast) for slot, cast in self.casts if slot.name not in compared]
-        if self._foreign_imports and not makers:
+        readings = [self.readings[code] for code in self.own_code]
+        compared = {name for each in readings if each.identities for name in each.names} - {"type"}
+        self.casts = [
+            (slot, cast)
+            for slot, cast in self.casts
+            if not (slot.name in compared and isinstance(cast, type))
+        ]
+        if self._foreign_imports:
             hook = standins.importer(self._foreign_imports, self.readings)
             space = Namespace(builtins, vars(builtins), "", None, Origin.PURE)
             self.patches.append((space.slot("__import__"), hook))
@@ -98,30 +103,30 @@ class Survey:
         return {label for label, seen in self.record.items() if other.record.get(label) != seen}
 
     def may_assign(self, slot: Slot) -> bool:
-        return not slot.fixed and (slot.name in self.stored or self.indirect)
+        return not slot.fixed and self.may_assign_to(slot.name)
+
+    def may_assign_to(self, name: str | None) -> bool:
+        return name in self.stored or self.assigns_any or self.indirect
 
     def is_read(self, label: str) -> bool:
         """False for an attribute that is only ever assigned."""
         owner, _, name = label.partition("[")[0].rpartition(".")
-        return self.indirect or owner in ("", "SimpleNamespace") or name in self._loaded
+        return self.indirect or owner in ("", "SimpleNamespace") or name in self.loaded
 
-    def is_forgettable(self, label: str) -> bool:
-        """False if code could tell an Unknown from the attribute's value, and not be seen to."""
-        if self._sees_types or any(reading.swallows for reading in self.own_readings):
-            return False
-        enums = [kind for kind in self.classes if issubclass(kind, enum.Enum)]
-        harmless = {name for kind in enums for name in kind.__members__} | _SINGLETONS
-        name = re.findall(r"\w+", label)[-1]
-        for operand, names in self._tests():
-            # With a number or a text, whatever reaches the function may be what it is compared to.
-            held = {type(slot.read()) for slot in self.slots if slot.name == operand}
-            is_plain = operand.isdigit() or not held.isdisjoint({int, float, str})
-            if operand not in harmless and (is_plain or name in names):
-                return False
-        return True
-
-    def _tests(self) -> list[tuple[str, frozenset[str]]]:
-        return [test for reading in self.own_readings for test in reading.identified]
+    def gives_constant(self, factory: Any) -> bool:
+        """Whether a defaultdict's factory surely makes the same thing at each call."""
+        if type(factory) is not types.FunctionType:
+            return any(factory is kind for kind in _PLAIN_FACTORIES)
+        code, scope = factory.__code__, vars(builtins) | factory.__globals__
+        cells = zip(code.co_freevars, factory.__closure__ or (), strict=True)
+        inputs = {name: slots.in_cell(cell, name).read() for name, cell in cells}
+        inputs |= {name: scope.get(name, ABSENT) for own in nested(code) for name in own.co_names}
+        values = [standins.real_behind(value) for value in inputs.values()]
+        return self.stored.isdisjoint(inputs) and all(
+            (type(value) in ATOMS and value is not ABSENT)
+            or any(value is kind for kind in _PLAIN_FACTORIES)
+            for value in (*values, *(factory.__defaults__ or ()))
+        )
 
     def slot_in(self, space: Namespace, name: str) -> Slot | None:
         """The slot, if it is new."""
@@ -132,7 +137,10 @@ class Survey:
 
     def _add(self, slot: Slot) -> Slot:
         if len(self.slots) > MOST_SLOTS or len(self.readings) > MOST_FUNCTIONS:
-            script.refuse(f"it reaches too much code or data to keep watch on, as in {slot.label}")
+            script.refuse(
+                f"it reaches too much code or data to follow, as in {slot.label}; keep large "
+                "tables in NumPy arrays"
+            )
         self.slots.append(slot)
         self._queue.append(slot)
         return slot
@@ -142,10 +150,14 @@ class Survey:
             return False
         value = space.names[name]
         if name.startswith("__") and name.endswith("__"):
-            if not (space.is_class and isinstance(value, types.FunctionType | staticmethod)):
+            if name == "__match_args__":  # a class pattern reads these
+                self.names.update(value)
+                self.loaded.update(value)
+            is_method = space.is_class and isinstance(value, types.FunctionType | staticmethod)
+            if not is_method or name in ANNOTATIONS:
                 return False
             if name == "__init__":
-                return self._making or space.owner not in self._layers
+                return space.owner not in self._layers
             return space.origin is Origin.USER or name in ("__call__", "__getattr__")
         if space.is_module and space.origin is Origin.PURE and type(value) is types.ModuleType:
             # Not what a library itself imports.
@@ -166,7 +178,7 @@ class Survey:
         else:
             if type(value) is str:  # as for get_wrapper_attr(self.name)
                 self.names.add(value)
-                self._loaded.add(value)
+                self.loaded.add(value)
             replaced = self._visit(value, slot)
         if replaced is not value:
             self.patches.append((slot, replaced))
@@ -201,9 +213,6 @@ class Survey:
         if kind is Scripted or kind in KINDS:
             record.append(value.__class__)
             return self._scripted(value)
-        if (real := standins.real_behind(value)) is not value:  # in a copy made under watch
-            self._visit(real, slot)
-            return value
         if (stand_in := standins.known(value)) is not None:
             record.append(stand_in._name)
             return self._pin(stand_in)
@@ -213,7 +222,9 @@ class Survey:
             return self._visit_method(value, slot)
         if libraries.is_foreign(value):
             return self._fence(value, slot)
-        self._sees_types |= any(value is test for test in (type, operator.is_, operator.is_not))
+        self.sees_types |= any(value is test for test in _TYPE_TESTS)
+        self.indirect |= any(value is reader or kind is reader for reader in _READERS)
+        self.assigns_any |= value is setattr or value is delattr
         if isinstance(value, type):
             record.append(value.__qualname__)
             self._visit_class(value, slot)
@@ -223,8 +234,11 @@ class Survey:
 
     def _visit_fixed(self, value: Any, slot: Slot) -> None:
         """For what is held where it can be neither replaced nor swapped for a copy."""
-        if self._visit(value, slots.fixed(slot.label, slot)) is not value and not self._making:
-            script.refuse(f"{slot.label} holds {value!r} where it cannot be watched")
+        if self._visit(value, slots.fixed(slot.label, slot)) is not value:
+            script.refuse(
+                f"{slot.label} holds {value!r} where it cannot be followed; call that from a "
+                "method instead"
+            )
 
     def _is_new(self, value: Any, slot: Slot, mark: Any) -> bool:
         identity, record = id(value), self.record[slot.label]
@@ -250,9 +264,6 @@ class Survey:
         name = is_named and getattr(value, "__name__", None)
         name = name or f"{slot.label} (a {type(value).__name__})"
         self.record[slot.label].append(name)
-        if self._making:  # a constructor may read files, and fill tables with SciPy
-            self.names |= {name, str(getattr(value, "__module__", "")).partition(".")[0]}
-            return value
         return self._pin(self._fences.setdefault(id(value), StandIn(value, name)))
 
     def _visit_container(self, value: Any, slot: Slot) -> None:
@@ -311,7 +322,6 @@ class Survey:
                 self._add(slots.in_member(f"{kind.__name__}.{member}", slot, value, member))
         else:  # a pure library's function
             self.names.add(getattr(value, "__name__", ""))
-            self.indirect |= kind in (operator.attrgetter, operator.methodcaller)
 
     def _open(self, owner: Any, prefix: str, holder: Slot | None, origin: Origin) -> None:
         self.namespaces.append(Namespace(owner, vars(owner), prefix, holder, origin))
@@ -330,30 +340,35 @@ class Survey:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__" and id(cell) not in self.objects:
                 self._add(slots.in_cell(self._pin(cell), name))
-        if self._making and function.__module__.startswith("torchtd."):
-            return
-        reading = self.readings[code] = read(code)
-        self.names |= reading.names
-        self.stored |= reading.stored
-        self._loaded |= reading.loaded
         for member in "__defaults__", "__kwdefaults__":
             if getattr(function, member):
                 label = f"a default argument of {code.co_name}"
                 self._add(slots.in_member(label, None, function, member, fixed=True))
-        if origin is Origin.USER:
-            self.own_readings.append(reading)
-            self.indirect |= reading.indirect
-        self._visit_globals(function.__globals__, reading, origin)
-        for imported in sorted(reading.imports):
-            self._visit_import(imported, function.__globals__.get("__package__"), slot)
+        for own in nested(code):
+            reading = self.readings[own] = read(own)
+            self.names |= reading.names
+            self.stored |= reading.stored
+            self.loaded |= reading.loaded
+            if origin is Origin.USER:
+                self.own_code[own] = function.__globals__
+                self.indirect |= not _READER_NAMES.isdisjoint(own.co_names)
+                self.assigns_any |= not _WRITER_NAMES.isdisjoint(own.co_names)
+                self.matches_containers |= reading.matches_containers
+            self._visit_globals(function.__globals__, reading, origin)
+            for imported in sorted(reading.imports):
+                self._visit_import(imported, function.__globals__.get("__package__"), slot)
 
     def _visit_globals(self, names: dict[str, Any], reading: Reading, origin: Origin) -> None:
         module = sys.modules.get(names.get("__name__", ""))
         owner = module if getattr(module, "__dict__", None) is names else names
         space = Namespace(owner, names, "the global ", None, origin)
         for name in sorted(reading.globals):
-            if (slot := self.slot_in(space, name)) and name not in names:
-                # A global of a builtin's name hides it.
+            if not (slot := self.slot_in(space, name)):
+                continue
+            if name in names:
+                if origin is Origin.USER and (cast := standins.NUMPY_CASTS.get(id(names[name]))):
+                    self.casts.append((slot, cast))
+            else:  # a global of a builtin's name hides it
                 if name in standins.CASTS:
                     self.casts.append((slot, standins.CASTS[name]))
                 elif name in vars(builtins) and (name in libraries.IMPURE or name == "print"):

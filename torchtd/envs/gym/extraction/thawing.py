@@ -12,8 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from torchtd.envs.gym.extraction.libraries import members_of
-from torchtd.envs.gym.extraction.script import script
+from torchtd.envs.gym.extraction.script import Needed, script
 from torchtd.envs.gym.extraction.slots import MAPPINGS, fill
+from torchtd.envs.gym.extraction.unknown import Unknown
 
 
 class Reference:
@@ -43,7 +44,7 @@ class Bag(set[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         items = list(super().__iter__())
-        if len(items) < 2 or script.sampling:
+        if len(items) < 2:
             return iter(items)
         Bag.listed = self.label
         # Sorted, so that the model is numbered alike whatever the hashes of text are.
@@ -52,6 +53,9 @@ class Bag(set[Any]):
     def pop(self) -> Any:
         self.remove(item := next(iter(self), None))
         return item
+
+    def __repr__(self) -> str:
+        return f"{{{repr(list(self))[1:-1]}}}" if self else "set()"
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -71,13 +75,41 @@ for _name in _MAKERS.split():
     setattr(Bag, _name, _bagged(_name))
 
 
+class Sparse(defaultdict[Any, Any]):
+    """A defaultdict that was saved without its default entries, which merely reading it adds.
+
+    Whatever could tell which keys it holds asks for them to be kept, under `label`.
+    """
+
+    label = ""
+
+    def __missing__(self, key: Any) -> Any:
+        if type(value := super().__missing__(key)) is defaultdict:
+            value = self[key] = Sparse(value.default_factory, value)
+            value.label = self.label
+        return value
+
+    def _need_keys(self, *_: Any, **__: Any) -> Any:
+        script.stop(Needed({self.label}))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return defaultdict
+
+
+_SEE_KEYS = """__contains__ __copy__ __delitem__ __eq__ __iter__ __len__ __ne__ __or__ __reduce_ex__
+    __repr__ __reversed__ __ror__ copy get items keys pop popitem setdefault values"""
+for _name in _SEE_KEYS.split():
+    setattr(Sparse, _name, Sparse._need_keys)
+
+
 def thaw(frozen: Any, made: list[Any]) -> Any:
     return frozen[0](made, *frozen[1:]) if type(frozen) is tuple else frozen
 
 
 def is_immutable(frozen: Any) -> bool:
     """Whether thawing it once is enough."""
-    return type(frozen) is not tuple or frozen[0] in (same, reference)
+    return type(frozen) is not tuple or frozen[0] in (same, reference, unknown)
 
 
 def same(_: list[Any], value: Any, kinds: Any = None) -> Any:
@@ -87,6 +119,10 @@ def same(_: list[Any], value: Any, kinds: Any = None) -> Any:
 
 def reference(_: list[Any], to: Reference) -> Any:
     return to.target
+
+
+def unknown(_: list[Any], labels: frozenset[str], shift: int | None) -> Unknown:
+    return Unknown(labels, shift)
 
 
 def again(made: list[Any], number: int) -> Any:
@@ -107,17 +143,25 @@ def view(made: list[Any], base: Any, offset: int, dtype: np.dtype, shape: Any, s
     return thawed
 
 
-def container(made: list[Any], kind: type, extra: Any, items: Any, are_bare: bool) -> Any:
-    """`extra` is a deque's greatest length, or a defaultdict's factory."""
-    thawed: Any = deque(maxlen=extra) if kind is deque else kind()
+def container(made: list[Any], kind: type, maxlen: int | None, items: Any, are_bare: bool) -> Any:
+    thawed: Any = deque(maxlen=maxlen) if kind is deque else kind()
     made.append(thawed)
-    if kind is defaultdict:
-        thawed.default_factory = thaw(extra, made)
     contents = items if are_bare else [thaw(item, made) for item in items]
     if kind in MAPPINGS:
         fill(thawed, contents)
     else:
         thawed += contents
+    return thawed
+
+
+def defaulting(made: list[Any], label: str | None, factory: Any, values: Any, keys: Any) -> Any:
+    """A defaultdict. With a `label`, it has no entry that is the default."""
+    made.append(thawed := Sparse() if label else defaultdict())
+    thawed.default_factory = thaw(factory, made)
+    if label:
+        thawed.label = label  # type: ignore[attr-defined]
+    values = [thaw(value, made) for value in values]
+    thawed.update(zip([thaw(key, made) for key in keys], values, strict=True))
     return thawed
 
 

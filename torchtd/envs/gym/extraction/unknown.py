@@ -5,22 +5,21 @@ It is not a subclass of int or list, which C code would read unseen.
 
 import math
 import operator
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from collections.abc import Callable, Container, Iterator
+from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 
 from torchtd.envs.gym.extraction.continuous import NUMBERS, Continuous
-from torchtd.envs.gym.extraction.reading import Reading
 from torchtd.envs.gym.extraction.script import Needed, script
 
 # Labels of what is unknown without being an attribute.
 SEED, TIME = "the seed given to reset", "the time of day"
 MOST_QUESTIONS = 5
 NEVER = 2**62
-_OPERANDS = NUMBERS | {bool, np.bool_, str, tuple, np.ndarray, Continuous}
+_OPERANDS = NUMBERS | {bool, np.bool_, str, np.ndarray, Continuous}
 _WRITERS = frozenset({"append", "appendleft", "add", "extend", "update", "clear", "fill"})
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "maximum", "minimum", "sqrt"})
 _SUMMARIES = frozenset({np.mean, np.sum, np.std, np.max, np.min, np.round, np.copy})
@@ -29,17 +28,16 @@ _SUMMARIES = frozenset({np.mean, np.sum, np.std, np.max, np.min, np.round, np.co
 class Terms:
     """What Unknowns may take for granted, in the env being walked."""
 
-    catches: bool  # it handles errors, so whether an operation fails can matter
-    eager: bool  # it tests `is True`, which only a real bool passes
-    clocks: dict[str, tuple[int, int]]  # each one's first value and stride
-    indexed: set[str]  # the labels of the containers whose entries are read
-    mixed: set[str]  # and of those that hold more than numbers
+    def __init__(self) -> None:
+        self.eager = False  # it may test `is True`, which only a real bool passes
+        self.named: Container[str] | None = None  # the attributes that it may read, unless any
+        self.forgotten: set[str] = set()  # the labels of those that have held an Unknown
+        self.kept: set[str] = set()  # and of those that do not in this call
+        self.clocks: dict[str, tuple[int, int]] = {}  # each one's first value and stride
+        self.indexed: set[str] = set()  # the labels of the containers whose entries are read
+        self.mixed: set[str] = set()  # and of those that hold more than numbers
 
-    def begin(self, readings: list[Reading]) -> None:
-        """Start on an env with this code."""
-        self.catches = any(reading.catches for reading in readings)
-        self.eager = any(reading.tests_bools for reading in readings)
-        self.clocks, self.indexed, self.mixed = {}, set(), set()
+    begin = __init__  # on another env
 
     def note(self, labels: set[str], label: str) -> None:
         """An entry that is not a number may be None, or be shared with the state."""
@@ -49,11 +47,13 @@ class Terms:
 
 
 terms = Terms()
-terms.begin([])
 
 
 class Unknown:
-    """Made from the attributes in `_labels`; if `_shift` is set, it is one of them plus that."""
+    """Made from the attributes in `_labels`; if `_shift` is set, it is one of them plus that.
+
+    No two values share an Unknown, since Python takes entries that are identical to be equal.
+    """
 
     __slots__ = ("_labels", "_shift")
 
@@ -72,14 +72,14 @@ class Unknown:
                 labels |= other._labels
             elif type(other) not in _OPERANDS:  # `a_list += unknown` would change the list
                 self._need()
-        return unknown(labels, None)
+        return Unknown(labels)
 
     def _derive_or_fail(self, *others: Any) -> "Unknown":
-        return self._need() if terms.catches else self._derive(*others)
+        return self._need() if script.catches else self._derive(*others)
 
     def __add__(self, other: Any) -> "Unknown":
         if type(other) is int and self._shift is not None:
-            return unknown(self._labels, self._shift + other)
+            return Unknown(self._labels, self._shift + other)
         return self._derive(other)
 
     def __sub__(self, other: Any) -> "Unknown":
@@ -92,6 +92,11 @@ class Unknown:
         return self
 
     __radd__ = __add__
+
+    def __deepcopy__(self, _: Any = None) -> "Unknown":
+        return self._derive()
+
+    __copy__ = __deepcopy__
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -132,12 +137,6 @@ class Unknown:
         return self._derive(*args) if function in _SUMMARIES and not options else self._need()
 
 
-@lru_cache(4096)
-def unknown(labels: frozenset[str], shift: int | None) -> Unknown:
-    return Unknown(labels, shift)
-
-
-@cache
 def unknown_attribute(label: str) -> Unknown:
     return Unknown(frozenset({label}), 0)
 

@@ -51,7 +51,7 @@ class World:
                 continue
             elif slot.label in changing:
                 self.moving.append(slot)
-            elif slot.name in survey.stored or survey.indirect:
+            elif survey.may_assign(slot):
                 self._attributes.append(slot)
         for label, group in groups.items():
             if label not in changing:
@@ -60,7 +60,7 @@ class World:
                 for slot in group:  # nothing else refers to them, so copies do as well
                     del pinned[id(slot.owner)]
             elif any(type(slot.owner) is set for slot in group):
-                script.refuse(f"{label} is a set that changes, and is shared")
+                script.refuse(f"{label} is a set that changes and is shared; assign it a .copy()")
             else:
                 self.moving += group
         for slot in *self.moving, *self._attributes, *self._contents:
@@ -139,7 +139,7 @@ class World:
         self._sizes = list(map(len, self._dicts))
         for space, names in self._spaces:
             for name in [name for name in space.names if name not in names]:
-                is_the_envs = name in self._survey.stored or not space.is_module
+                is_the_envs = self._survey.may_assign_to(name) or not space.is_module
                 if is_the_envs and name[:2] != "__" and (slot := self._survey.slot_in(space, name)):
                     self._undo.callback(slot.write, ABSENT)
                     labels.add(slot.label)

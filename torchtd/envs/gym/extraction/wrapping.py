@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from torchtd.envs.gym import trust
+from torchtd.envs.gym.extraction.reading import read
 from torchtd.envs.gym.extraction.script import Refusal
 from torchtd.envs.gym.extraction.survey import Survey
 from torchtd.envs.gym.extraction.unknown import NEVER
@@ -19,14 +20,17 @@ _BYSTANDERS = wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.RecordEpisod
 _RESOURCES = io.IOBase, socket.socket, subprocess.Popen, BaseProcess, threading.Thread
 
 
-def unwrapped(env: Any) -> tuple[gymnasium.Env, int, Survey]:
+def unwrapped(env: Any, indirect: bool = False) -> tuple[gymnasium.Env, int, Survey]:
     """Takes wrappers off a newly made env. Returns it, their time limit, and a survey of it."""
     before = trust.layers(env)
     limit, outer, is_unseen = NEVER, None, True
     for layer in before:
         for name, value in vars(layer).items():
             if issubclass(type(value), _RESOURCES):
-                raise Refusal(f"{type(layer).__name__}.{name} holds a {type(value).__name__}")
+                raise Refusal(
+                    f"{type(layer).__name__}.{name} holds a {type(value).__name__}, so it may "
+                    "depend on the outside world; if it does not, keep that out of the env"
+                )
         is_idle = type(layer) is wrappers.PassiveEnvChecker or (
             is_unseen and type(layer) in _BYSTANDERS
         )
@@ -38,10 +42,13 @@ def unwrapped(env: Any) -> tuple[gymnasium.Env, int, Survey]:
         else:  # a user's wrapper may act on a truncation, so the limits within it are walked
             outer, is_unseen = layer, is_unseen and type(layer).__module__.startswith("torchtd.")
     _swap_blackjack(env)
-    survey, after = Survey(env), trust.layers(env)
+    survey, after = Survey(env, indirect), trust.layers(env)
     for layer in before[:-1]:
         if id(layer) in survey.objects and not any(layer is each for each in after):
-            raise Refusal(f"it looks at its own wrapper {type(layer).__name__}")
+            raise Refusal(
+                f"it looks at its own wrapper {type(layer).__name__}; count what it needs in "
+                "attributes of its own"
+            )
     return env, limit, survey
 
 
@@ -54,5 +61,5 @@ def _swap_blackjack(env: gymnasium.Env) -> None:
             outer[-1].env = model.fresh()
             survey = Survey(env)
             lost = {*dir(base)} - {*dir(model)}
-            if survey.indirect or any(lost & reading.names for reading in survey.own_readings):
+            if survey.indirect or any(lost & read(code).names for code in survey.own_code):
                 outer[-1].env = base

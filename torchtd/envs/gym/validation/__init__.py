@@ -25,7 +25,7 @@ from torchtd.envs.gym.variation import sample_copies
 __all__ = ["Mismatch", "check_model"]
 
 # The first copy takes all the steps asked for, and each further copy one part in so many.
-MOST_COPIES = 16
+FEWEST_COPIES, MOST_COPIES = 3, 16
 # Frequencies need many steps in one state, so most steps go to the transitions tried least.
 SHARES = {Aim.OPTIMAL: 0.2, Aim.LONG: 0.1, Aim.SHORT: 0.1, Aim.LEAST_TRIED: 0.6}
 SHORT_EPISODE, EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE = 2, 1000, 20_000
@@ -48,7 +48,7 @@ def check_model(
     Returns the number of steps compared.
     """
     player, seeds = _Player(mdp.staying_in_traps(), masked), np.random.default_rng(0)
-    with closing(sample_copies(make_env)) as copies:
+    with closing(sample_copies(make_env, FEWEST_COPIES)) as copies:
         for number, env in enumerate(itertools.islice(copies, MOST_COPIES)):
             share = 1 / MOST_COPIES if number else 1
             with around(env):
@@ -61,7 +61,7 @@ class _Player:
     """Plays one copy at a time, because copies may keep their state in the same global."""
 
     def __init__(self, mdp: MDP, masked: bool) -> None:
-        self._mdp, self._masked, self.steps = mdp, masked, 0
+        self._mdp, self._masked, self.steps, self._age = mdp, masked, 0, 0
         self._filter, self._steering = Filter(mdp), Steering(mdp)
         self._actions = list(np.arange(mdp.n_actions)[:, None])  # each as a batch of one
         self._longest = min(mdp.time_limit or EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE)
@@ -87,17 +87,22 @@ class _Player:
                 taken[aim] += self._episode(aim, SHORT_EPISODE if aim is Aim.SHORT else most)
                 if self._is_late:
                     break
-        except Mismatch:
-            raise
         except Exception as error:
-            place = self._forecast.place()
-            raise Mismatch(f"{place}, the real env failed ({error!r})") from error
+            found = f"{self._forecast.place()}, the real env failed ({error!r})"
+            found = str(error) if isinstance(error, Mismatch) else found
+            is_step = self._forecast is not self._filter.start
+            raise Mismatch(f"at step {self._age:,} of an episode, " * is_step + found) from error
         # Each copy is tested alone, since copies made from one fixed seed repeat the same draws.
         require_expected_frequencies(self._trace)
 
     def _episode(self, aim: Aim, most_steps: int) -> int:
         """Play from the start that the env is in to the next one. Returns the steps taken."""
-        envs, steering, record, into = self._envs, self._steering, self._trace.append, self._envs.into
+        envs, steering, record, into = (
+            self._envs,
+            self._steering,
+            self._trace.append,
+            self._envs.into,
+        )
         rows, rewards, limit = into.next_state.data, into.reward.data, self._mdp.time_limit
         terminations, truncations = into.terminated.data, into.truncated.data
         self._forecast = self._filter.start
@@ -105,7 +110,7 @@ class _Player:
         self._require_mask(branch, into.legal)
         first_state = branch.belief.likeliest
         for age in range(1, most_steps + 1):
-            state = branch.belief.likeliest
+            state, self._age = branch.belief.likeliest, age
             action = steering.action(aim, state)
             self._forecast = forecast = branch.belief[action]
             envs.step(self._actions[action])
@@ -117,10 +122,11 @@ class _Player:
             if ended:
                 return age
             if truncations[0] != (age == limit):
-                real, modelled = ("went on", "is cut off") if age == limit else ("was cut off", "goes on")
+                real, modelled = (
+                    ("went on", "is cut off") if age == limit else ("was cut off", "goes on")
+                )
                 raise Mismatch(
-                    f"{forecast.place()}, at step {age:,} the real env {real}, but the model's "
-                    f"episode {modelled}"
+                    f"{forecast.place()}, the real env {real}, but the model's episode {modelled}"
                 )
             if self._masked:
                 self._require_mask(branch, into.next_legal)
