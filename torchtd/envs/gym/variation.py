@@ -48,17 +48,17 @@ def may_vary(make_env: Callable[[], gymnasium.Env]) -> bool:
     """Whether making a copy draws, takes entropy from the system, or changes what it can reach."""
     took_entropy = False
 
-    def watch(_: FrameType, event: str, called: Any) -> None:
+    def watch(frame: FrameType, *_: Any) -> None:
+        """NumPy, too, gets its entropy through the `random` module."""
         nonlocal took_entropy
-        if event == "c_call" and (called is os.urandom or type(called.__self__) is random.Random):
-            took_entropy = True
+        took_entropy |= frame.f_globals is vars(random) or "urandom" in frame.f_code.co_names
 
-    before, profiler = _contents(make_env), sys.getprofile()
-    sys.setprofile(watch)
+    before, tracer = _contents(make_env), sys.gettrace()
+    sys.settrace(watch)
     try:
         env = make_env()
     finally:
-        sys.setprofile(profiler if callable(profiler) else None)
+        sys.settrace(tracer)
     with spare(env):
         return took_entropy or before is None or _contents(make_env) != before
 
@@ -78,7 +78,6 @@ class Reach(pickle.Pickler):
 
     def __init__(self, root: Any, generators: bool = True) -> None:
         super().__init__(file := io.BytesIO())
-        self._seen: dict[int, Any] = {}
         self._ignored = () if generators else _GENERATORS
         self._waiting: list[Any] = [root]
         if generators:
@@ -89,18 +88,16 @@ class Reach(pickle.Pickler):
             self.dump(self._waiting.pop())
         self.contents = file.getvalue()
 
-    def persistent_id(self, thing: Any) -> int | None:
-        """Code is not pickled, but what it refers to is. An env may pickle only its arguments."""
+    def reducer_override(self, thing: Any) -> Any:
+        """Code is pickled as its id, and then what it refers to. So is an env, by its class, since
+        one may pickle only its constructor's arguments."""
         if isinstance(thing, self._ignored):
-            return 0
-        if not isinstance(thing, _OPENED):
-            return None
-        if id(thing) not in self._seen:
-            self._seen[id(thing)] = thing
-            self._waiting += self._referents(thing)
-        if isinstance(thing, gymnasium.Env):
-            return id(type(thing))
-        return id(thing.__code__ if inspect.isfunction(thing) else thing)
+            return int, (0,)
+        if thing is int or not isinstance(thing, _OPENED):
+            return NotImplemented
+        self._waiting += self._referents(thing)  # once, as the pickler remembers what it has seen
+        code = type(thing) if isinstance(thing, gymnasium.Env) else thing
+        return int, (id(code.__code__ if inspect.isfunction(code) else code),)
 
     def _referents(self, thing: Any) -> list[Any]:
         if isinstance(thing, gymnasium.Env):

@@ -34,8 +34,9 @@ from torchtd.errors import UsageError
 
 CACHE_SIZE, MOST_CACHED_OUTCOMES = 8, 2_000_000
 # The check's steps. Only a random outcome needs to be seen many times.
-STEPS_PER_PAIR, STEPS_PER_RANDOM_OUTCOME, FEWEST_STEPS, MOST_STEPS = 4, 30, 1000, 20_000
-CHECK_SECONDS = 1.5  # for costly steps; it may also take as long as the walk did
+FEWEST_STEPS, STEPS_PER_PAIR = 500, 2
+STEPS_PER_RANDOM_OUTCOME, MOST_FOR_FREQUENCIES = 40, 10_000
+CHECK_SECONDS = 2.0  # only for costly steps: it has this, and twice as long as the walk took
 # By all the code and data that an env can reach: its checked graph, or why it has none.
 _walked: dict[Hashable, Graph | str] = {}
 
@@ -133,15 +134,16 @@ def _check(
 ) -> None:
     counts = np.diff(mdp.first)
     n_random = counts[counts > 1].sum() + np.count_nonzero(mdp.reward_std)
-    steps = STEPS_PER_PAIR * mdp.legal.sum() + STEPS_PER_RANDOM_OUTCOME * n_random
+    for_frequencies = min(STEPS_PER_RANDOM_OUTCOME * n_random, MOST_FOR_FREQUENCIES)
+    steps = FEWEST_STEPS + max(STEPS_PER_PAIR * mdp.legal.sum(), for_frequencies)
     try:
         with leaving_no_trace(survey) as quietly:
             check_model(
                 mdp,
                 make_env,
-                min(FEWEST_STEPS + steps, MOST_STEPS),
+                steps,
                 masked=masked,
-                seconds=max(seconds, CHECK_SECONDS),
+                seconds=CHECK_SECONDS + 2 * seconds,
                 around=quietly,
             )
     except Mismatch as mismatch:

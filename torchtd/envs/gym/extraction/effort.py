@@ -19,7 +19,9 @@ from torchtd.envs.gym.extraction.tracing import Tracer
 from torchtd.envs.gym.extraction.world import State, World
 from torchtd.ops.limits import free_host_memory
 
-BUDGET, MOST_SECONDS = 4_000_000, 5.0  # work is in units of about a microsecond
+BUDGET = 4_000_000  # work is in units of about a microsecond
+# The seconds allowed follow the work counted, so that a slow machine seldom runs out of them.
+FEWEST_SECONDS, SECONDS_PER_UNIT, MOST_SECONDS = 4.0, 4e-6, 7.5
 PER_CALL, PER_CHOICE, PER_LINE, PER_NUMPY_CALL, PER_BYTE = 5.0, 2.0, 0.1, 1.0, 1e-3
 PER_WATCHED, PER_FROZEN, PER_SLOT = 0.05, 1.0, 2.0
 # Counting slows a call about tenfold, so few are counted, and only until so much has been.
@@ -43,7 +45,7 @@ class Effort:
     def __init__(self, required: bool, bar: tqdm) -> None:
         self.required, self.bar = required, bar
         self.budget = float("inf") if required else BUDGET
-        self._deadline = float("inf") if required else time.thread_time() + MOST_SECONDS
+        self._began = time.thread_time()
         self.spent, self._calls, self._next_look = 0.0, 0, 0.0
         self._measured, self._times_measured = 0.0, 0
         self.overhead = self._cost = PER_CALL
@@ -59,7 +61,8 @@ class Effort:
         self.spent += self._cost + PER_CHOICE * len(script.path)
         if (now := time.perf_counter()) > self._next_look:  # which is quicker than thread_time
             self._next_look = now + 0.05
-            if time.thread_time() > self._deadline:
+            allowed = min(max(SECONDS_PER_UNIT * self.spent, FEWEST_SECONDS), MOST_SECONDS)
+            if not self.required and time.thread_time() - self._began > allowed:
                 script.stop(Exhausted())
         if calls % MEASURE_EVERY and calls & (calls - 1):
             return self.tracer.run(None, function, *args)

@@ -25,20 +25,22 @@ def leaving_no_trace(survey: Survey) -> Iterator[Callable[[gymnasium.Env], Any]]
     """
     written = [slot for slot in survey.slots if not slot.name or survey.may_assign(slot)]
     before = [(slot, slot.read()) for slot in written]
+    # What copies share, such as a global, need not be found again in each.
+    is_shared = all(slot.holder is None for slot, _ in _patches(survey))
     try:
-        yield unnoticed if _patches(survey) else contextlib.nullcontext
+        yield partial(unnoticed, survey=survey if is_shared else None)
     finally:
         for slot, was in before:
             slot.put_back(was)
 
 
 @contextlib.contextmanager
-def unnoticed(env: gymnasium.Env) -> Iterator[None]:
+def unnoticed(env: gymnasium.Env, survey: Survey | None = None) -> Iterator[None]:
     """Within it, the env does not print, log or sleep, and takes no draws from another thread."""
     with script.lock:
         patches = []
         with contextlib.suppress(Signal, Exception):
-            patches = _patches(Survey(env))
+            patches = _patches(survey or Survey(env))
         seed_samplers()
         with patched(patches):
             script.thread, script.sampling = get_ident(), True

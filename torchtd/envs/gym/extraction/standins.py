@@ -231,13 +231,20 @@ def _by_name(real: Callable[..., Any]) -> Callable[..., Any]:
     return look_up
 
 
-class _NumPy(ModuleType):
+class _NumPy:
     """NumPy, whose `array` would have to know a value if the env called the real one."""
 
     array, asarray = (staticmethod(_summary(real)) for real in (np.array, np.asarray))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(np, name)
+        return vars(self).setdefault(name, getattr(np, name))
+
+
+def numpy_cast(value: Any) -> Any:
+    """What takes the place of a global that is NumPy or one of those functions; else None."""
+    if value is np:
+        return _NumPy()
+    return _summary(value) if value is np.array or value is np.asarray else None
 
 
 def _cast(real: type) -> _Builtin:
@@ -251,7 +258,6 @@ CASTS: dict[str, Any] = {
     **{real.__name__: _summary(real) for real in (len, sum, sorted)},
     **{real.__name__: _by_name(real) for real in (getattr, hasattr)},
 }
-NUMPY_CASTS = {id(np): _NumPy("numpy"), id(np.array): _NumPy.array, id(np.asarray): _NumPy.asarray}
 
 
 def real_behind(value: Any) -> Any:

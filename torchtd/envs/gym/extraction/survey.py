@@ -366,7 +366,7 @@ class Survey:
             if not (slot := self.slot_in(space, name)):
                 continue
             if name in names:
-                if origin is Origin.USER and (cast := standins.NUMPY_CASTS.get(id(names[name]))):
+                if origin is Origin.USER and (cast := standins.numpy_cast(names[name])):
                     self.casts.append((slot, cast))
             else:  # a global of a builtin's name hides it
                 if name in standins.CASTS:

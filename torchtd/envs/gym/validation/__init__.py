@@ -8,7 +8,7 @@ the outcomes came as often as it expects.
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 
 import gymnasium
@@ -26,8 +26,10 @@ __all__ = ["Mismatch", "check_model"]
 
 # The first copy takes all the steps asked for, and each further copy one part in so many.
 FEWEST_COPIES, MOST_COPIES = 3, 16
-# Frequencies need many steps in one state, so most steps go to the transitions tried least.
-SHARES = {Aim.OPTIMAL: 0.2, Aim.LONG: 0.1, Aim.SHORT: 0.1, Aim.LEAST_TRIED: 0.6}
+# Each aim's share of the steps, and the most that it needs. The least tried take all the rest.
+SHARES, MOST_FOR_AN_AIM = {Aim.OPTIMAL: 0.2, Aim.LONG: 0.1, Aim.SHORT: 0.1}, 2000
+# The first copy goes on for up to this many more steps, while it keeps finding more to try.
+STEPS_IF_PROGRESSING, PATIENCE = 20_000, 1500
 SHORT_EPISODE, EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE = 2, 1000, 20_000
 # Filtering many hidden states is slow, so play stops once it has weighed this many outcomes.
 MOST_WEIGHED = 1_500_000
@@ -70,7 +72,7 @@ class _Player:
         self, env: gymnasium.Env, seed: int, steps: float, seconds: float, in_full: bool
     ) -> None:
         """Unless `in_full`, no episode is longer than `steps`."""
-        mdp, taken = self._mdp, dict.fromkeys(SHARES, 0)
+        mdp, longest = self._mdp, self._longest if in_full else min(self._longest, int(steps) + 1)
         self._envs = Copies(
             [env], mdp.observations, mdp.actions, masked=self._masked, seed_limit=SHORT_SEEDS
         )
@@ -80,11 +82,9 @@ class _Player:
         self._forecast: Forecast = self._filter.start
         try:
             self._envs.reset([seed])
-            while due := [aim for aim, share in SHARES.items() if taken[aim] < share * steps]:
-                aim = min(due, key=lambda aim: taken[aim] / SHARES[aim])
-                most = self._longest if in_full else min(self._longest, math.ceil(steps))
+            for aim in self._aims(steps, in_full):
                 self._steering.begin_episode(self.steps)
-                taken[aim] += self._episode(aim, SHORT_EPISODE if aim is Aim.SHORT else most)
+                self._episode(aim, SHORT_EPISODE if aim is Aim.SHORT else longest)
                 if self._is_late:
                     break
         except Exception as error:
@@ -95,8 +95,23 @@ class _Player:
         # Each copy is tested alone, since copies made from one fixed seed repeat the same draws.
         require_expected_frequencies(self._trace)
 
-    def _episode(self, aim: Aim, most_steps: int) -> int:
-        """Play from the start that the env is in to the next one. Returns the steps taken."""
+    def _aims(self, steps: float, in_full: bool) -> Iterator[Aim]:
+        """The aim of each episode."""
+        steering, end = self._steering, self.steps + steps
+        for aim, share in SHARES.items():
+            enough = self.steps + min(share * steps, MOST_FOR_AN_AIM)
+            while self.steps < enough:
+                yield aim
+        end = max(end, self.steps + steps / 2)
+        while self.steps < end:
+            yield Aim.LEAST_TRIED
+        while in_full and steering.has_more_to_try and steering.since_progress < PATIENCE:
+            if self.steps > end + STEPS_IF_PROGRESSING:
+                return
+            yield Aim.LEAST_TRIED
+
+    def _episode(self, aim: Aim, most_steps: int) -> None:
+        """Play from the start that the env is in to the next one."""
         envs, steering, record, into = (
             self._envs,
             self._steering,
@@ -115,12 +130,13 @@ class _Player:
             self._forecast = forecast = branch.belief[action]
             envs.step(self._actions[action])
             record(branch := forecast.branch((rows[0], rewards[0], ended := terminations[0])))
-            steering.update(state, action, None if ended else branch.belief.likeliest)
+            successor = None if ended else branch.belief.likeliest
+            steering.update(state, action, successor, forecast.overdue())
             self.steps += 1
             if self.steps & 15 == 0 or age == 1:
                 self._is_late = self._is_out_of_time()
             if ended:
-                return age
+                return
             if truncations[0] != (age == limit):
                 real, modelled = (
                     ("went on", "is cut off") if age == limit else ("was cut off", "goes on")
@@ -131,12 +147,11 @@ class _Player:
             if self._masked:
                 self._require_mask(branch, into.next_legal)
             if age == limit:
-                return age
+                return
             if self._is_late or steering.is_spent(aim, branch.belief.likeliest, first_state):
                 break
         self._forecast = self._filter.start
         envs.restart(0)
-        return age
 
     def _is_out_of_time(self) -> bool:
         return self._filter.weighed > self._most_weighed or time.thread_time() > self._deadline

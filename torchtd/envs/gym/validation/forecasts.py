@@ -5,7 +5,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torchtd.envs.finite.mdp import MDP
 # A reward with normal noise is sorted into bins, at these standard deviations from its mean.
 NOISE_EDGES = -5.0, -2.0, -1.0, 0.0, 1.0, 2.0, 5.0
 REWARD_TOLERANCE = 2e-7  # an env may pay in float32 what its table lists in float64
-MOST_DESCRIBED = 3
+FEWEST_TRIES_TO_DOUBT, MOST_DESCRIBED = 8, 3
 Weights = dict[int, float]  # a probability for each state
 
 
@@ -49,28 +49,30 @@ class Filter:
         self.mdp, self.n_branches, self.weighed = mdp, 0, 0  # the last counts its work, in outcomes
         self._beliefs: dict[Hashable, Belief] = {}
         self._rows = np.arange(mdp.n_states) if mdp.row is None else mdp.row
-        starts = np.flatnonzero(mdp.start)
-        columns = starts.tolist(), self._rows[starts].tolist(), mdp.start[starts].tolist()
-        listed = [(*start, 0.0, 0.0, False) for start in zip(*columns, strict=True)]
+        std = np.zeros(len(mdp.reward)) if mdp.reward_std is None else mdp.reward_std
+        after = mdp.next_state, self._rows[mdp.next_state], mdp.reward, std, mdp.terminated
+        self._outcomes = np.rec.fromarrays([mdp.probability, *after]).view(np.ndarray)
+        listed = [
+            (1.0, mdp.start.item(state), state, self._rows.item(state), 0.0, 0.0, False)
+            for state in np.flatnonzero(mdp.start).tolist()
+        ]
         self.start = Forecast(self, None, listed)
 
     def belief(self, weights: Weights) -> "Belief":
         total = sum(weights.values())
-        weights = {state: weight / total for state, weight in weights.items()}
-        # Rounded in float32, so that one belief reached in two ways is the same.
-        key = tuple(weights), len(weights) > 1 and np.float32([*weights.values()]).tobytes()
-        return self._beliefs.setdefault(key, Belief(self, weights))
+        key: Hashable = tuple(weights)
+        if len(weights) > 1:  # rounded, so that one belief reached in two ways is the same
+            key = key, (np.array([*weights.values()]) / total).astype(np.float32).tobytes()
+        if key not in self._beliefs:
+            self._beliefs[key] = Belief(self, {state: w / total for state, w in weights.items()})
+        return self._beliefs[key]
 
     def forecast(self, belief: "Belief", action: int) -> "Forecast":
         mdp, listed = self.mdp, list[tuple[Any, ...]]()
         for state, weight in belief.weights.items():
             pair = state * mdp.n_actions + action
-            own = slice(mdp.first[pair], mdp.first[pair + 1])
-            successors, rewards = mdp.next_state[own], mdp.reward[own]
-            spread = 0 * rewards if mdp.reward_std is None else mdp.reward_std[own]
-            columns = successors, self._rows[successors], weight * mdp.probability[own], rewards
-            lists = [each.tolist() for each in (*columns, spread, mdp.terminated[own])]
-            listed += zip(*lists, strict=True)
+            own = slice(mdp.first.item(pair), mdp.first.item(pair + 1))
+            listed += [(weight, *outcome) for outcome in self._outcomes[own].tolist()]
         self.weighed += len(listed) + 10 * len(belief.weights)
         return Forecast(self, (int(self._rows[belief.likeliest]), action), listed)
 
@@ -90,14 +92,14 @@ class Forecast:
     """The distribution of what is seen after one action, or after a reset if `acted` is None."""
 
     def __init__(self, source: Filter, acted: tuple[int, int] | None, listed: list[Any]) -> None:
-        """`acted` is (row, action). `listed` has (state, row, probability, reward, std, ended)."""
-        self._filter, self._acted = source, acted
+        """`acted` is (row, action). `listed` has the outcomes of each state believed possible."""
+        self._filter, self._acted, self.tries = source, acted, 0
         self._branches: dict[tuple[Any, ...], Branch] = {}
         self._successors: dict[Any, list[tuple[int, float]]] = defaultdict(list)  # by outcome
         self._edges: dict[tuple[int, bool], list[float]] = {}  # of the bins of noisy rewards
         noisy = defaultdict(list)
-        for state, row, probability, reward, std, ended in listed:
-            if probability and std:
+        for weight, probability, state, row, reward, std, ended in listed:
+            if (probability := weight * probability) and std:
                 noisy[row, ended].append((state, probability, NormalDist(reward, std)))
             elif probability:
                 self._successors[row, reward, ended].append((state, probability))
@@ -116,18 +118,32 @@ class Forecast:
             for outcome, successors in self._successors.items()
         }
 
-    def below(self, outcome: Outcome) -> float:
-        """The probability of the outcomes before this one, with the likeliest first."""
-        return self._cumulative[outcome]
+    def overdue(self) -> float:
+        """How many times the likeliest outcome that has not come yet should have, by now."""
+        if self.tries < FEWEST_TRIES_TO_DOUBT:
+            return 0.0
+        unseen = self._unseen
+        while unseen and unseen[-1][0] in self._branches:
+            unseen.pop()
+        return self.tries * unseen[-1][1] if unseen else 0.0
 
     @cached_property
-    def _cumulative(self) -> dict[Any, float]:
-        ranked = sorted(self.probabilities().items(), key=lambda pair: -pair[1])
-        sums = accumulate((probability for _, probability in ranked), initial=0.0)
-        return {outcome: below for (outcome, _), below in zip(ranked, sums, strict=False)}
+    def _unseen(self) -> list[tuple[Outcome, float]]:
+        return sorted(self.probabilities().items(), key=lambda pair: pair[1])
+
+    @cached_property
+    def below(self) -> dict[Any, float]:
+        """For each outcome, the probability of those listed before it."""
+        below, total = {}, 0.0
+        for outcome, successors in self._successors.items():
+            below[outcome] = total
+            for _, probability in successors:
+                total += probability
+        return below
 
     def branch(self, seen: tuple[Any, ...]) -> Branch:
         """The branch of the Outcome that the real env gave. Raises if the model has none."""
+        self.tries += 1
         if known := self._branches.get(seen):
             return known
         outcome = seen if seen in self._successors else self._listed(Outcome(*seen))

@@ -44,10 +44,10 @@ def require_expected_frequencies(trace: list[Branch]) -> None:
         suspects.append(([trace[at] for at in members], when.format(age=age[members[0]])))
         if ratio > LOG_RATIO_LIMIT:
             raise _mismatch(*suspects[-1])
-    # A slight error in every state shows only in all of them together, as a surplus of the likely
-    # outcomes or of the unlikely. The probability integral transform puts them on one scale.
+    # A slight error in every state shows only in all of them together. The probability integral
+    # transform puts their outcomes on one scale, on which they must be uniform.
     random = np.random.default_rng(0).random(len(trace))
-    below = np.array([branch.forecast.below(branch.outcome) for branch in branches])[outcome]
+    below = np.array([branch.forecast.below[branch.outcome] for branch in branches])[outcome]
     quantile = ((below + probability * random) * QUANTILES).astype(int).clip(0, QUANTILES - 1)
     equal = np.full(len(by_chance), 1 / QUANTILES)
     if _log_ratio(0 * by_chance, quantile[by_chance], equal)[0] > LOG_RATIO_LIMIT:

@@ -11,6 +11,8 @@ DISCOUNT = 0.995  # near 1, so that a far goal still draws the play
 RANDOM_PAIR_WORTH = 4.0  # a pair with several outcomes is tried this many times as often
 MOST_BACKUPS = 30_000_000  # outcomes, over all the sweeps of one value iteration
 FEWEST_STEPS_BETWEEN_PLANS = 1000
+# An outcome that is overdue so many times is sought, until it comes or its absence is proof.
+SUSPICIOUS, CONCLUSIVE = 2.0, 60.0
 
 
 class Aim(enum.Enum):
@@ -53,7 +55,13 @@ class Steering:
             Aim.OPTIMAL: self._best_actions(reward),
             Aim.LONG: self._best_actions(self._expected(self._goes_on)),
         }
-        self._next_plan = 0
+        self._doubted: set[tuple[int, int]] = set()  # the pairs that have an outcome overdue
+        self._next_plan, self._n_untried = 0, int(self._legal.sum())
+        self.since_progress = 0  # steps since one of those, or an untried pair, was tried
+
+    @property
+    def has_more_to_try(self) -> bool:
+        return bool(self._n_untried or self._doubted)
 
     def begin_episode(self, steps: int) -> None:
         """`steps` have been taken so far. Plans are made less often as that grows."""
@@ -62,7 +70,10 @@ class Steering:
             tries = np.zeros(self._legal.shape)
             for state, counts in self._tries.items():
                 tries[self._place[state]] = counts
-            self._plan = self._action_values(self._worth / (1 + tries), np.maximum)
+            bonus = self._worth / (1 + tries)
+            for state, action in self._doubted:
+                bonus[self._place[state], action] = 1.0
+            self._plan = self._action_values(bonus, np.maximum)
             self._novelty.clear()
 
     def action(self, aim: Aim, state: int) -> int:
@@ -71,11 +82,18 @@ class Steering:
             return max(self._allowed[aim][state], key=novelty.__getitem__)
         return novelty.index(max(novelty))
 
-    def update(self, state: int, action: int, successor: int | None) -> None:
+    def update(self, state: int, action: int, successor: int | None, overdue: float) -> None:
         """After a real step. There is no `successor` if it ended the episode."""
         tries = self._tries[state]
         tries[action] += 1
         bonus = self._worth.item(self._place[state], action) / (1 + tries[action])
+        self.since_progress = self.since_progress + 1 if tries[action] > 1 else 0
+        self._n_untried -= tries[action] == 1
+        if SUSPICIOUS < overdue < CONCLUSIVE:
+            bonus, self.since_progress = max(bonus, 1.0), 0
+            self._doubted.add((state, action))
+        elif self._doubted:
+            self._doubted.discard((state, action))
         self._novelty[state][action] = bonus
         if successor is not None and (ahead := DISCOUNT * max(self._novelty[successor])) > bonus:
             self._novelty[state][action] = ahead
