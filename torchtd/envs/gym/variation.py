@@ -18,8 +18,9 @@ from torchtd.envs.gym.makers import captured, spare
 from torchtd.user_code import is_built_in
 
 MOST_GIVEN = 64
-# The most copies to make and the most seconds to spend, by whether the maker may vary.
-LIMITS = {False: (8, 0.25), True: (500, 2.0)}
+# By whether the maker may vary: how many copies to give even if they hold the same, since it may
+# keep what it draws in a global; the most to make; and the most seconds to spend on making them.
+LIMITS = {False: (1, 8, 0.25), True: (8, 500, 2.0)}
 _LIBRARIES = tuple(each.__path__[0] + os.sep for each in (gymnasium, np))
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _OPENED = FunctionType, ModuleType, type, gymnasium.Env
@@ -29,14 +30,14 @@ def sample_copies(
     make_env: Callable[[], gymnasium.Env], fewest: int
 ) -> Generator[gymnasium.Env, None, None]:
     """The `fewest` new copies, then each that is unlike all before it. It closes them."""
-    most_copies, seconds = LIMITS[may_vary(make_env)]
+    always, most_copies, seconds = LIMITS[may_vary(make_env)]
     seen, given = set[bytes | None](), 0
     for _ in range(most_copies):
         began = time.thread_time()
         with spare(make_env()) as env:
-            contents = _contents(env, generators=False)
+            contents = _contents(env, own_data=True)
             seconds -= time.thread_time() - began
-            if given < fewest or contents is None or contents not in seen:
+            if given < max(always, fewest) or contents is None or contents not in seen:
                 seen.add(contents)
                 given += 1
                 yield env
@@ -63,9 +64,9 @@ def may_vary(make_env: Callable[[], gymnasium.Env]) -> bool:
         return took_entropy or before is None or _contents(make_env) != before
 
 
-def _contents(root: Any, generators: bool = True) -> bytes | None:
+def _contents(root: Any, own_data: bool = False) -> bytes | None:
     try:
-        return Reach(root, generators).contents
+        return Reach(root, own_data).contents
     except Exception:  # what cannot be pickled cannot be compared
         return None
 
@@ -73,14 +74,15 @@ def _contents(root: Any, generators: bool = True) -> bytes | None:
 class Reach(pickle.Pickler):
     """All the data that a function or an object refers to.
 
-    With `generators`, that includes the state of each random generator, and of the global ones.
+    That includes the state of the global generators. With `own_data` it includes no generator's,
+    and nothing that is reached through a class.
     """
 
-    def __init__(self, root: Any, generators: bool = True) -> None:
+    def __init__(self, root: Any, own_data: bool = False) -> None:
         super().__init__(file := io.BytesIO())
-        self._ignored = () if generators else _GENERATORS
+        self._own_data = own_data
         self._waiting: list[Any] = [root]
-        if generators:
+        if not own_data:
             self._waiting += random.getstate(), np.random.get_state(legacy=False)
             if torch := sys.modules.get("torch"):
                 self._waiting.append(torch.get_rng_state().numpy())
@@ -91,7 +93,7 @@ class Reach(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         """Code is pickled as its id, and then what it refers to. So is an env, by its class, since
         one may pickle only its constructor's arguments."""
-        if isinstance(thing, self._ignored):
+        if self._own_data and isinstance(thing, _GENERATORS):
             return int, (0,)
         if thing is int or not isinstance(thing, _OPENED):
             return NotImplemented
@@ -101,12 +103,12 @@ class Reach(pickle.Pickler):
 
     def _referents(self, thing: Any) -> list[Any]:
         if isinstance(thing, gymnasium.Env):
-            unseeded = {"_np_random_seed": None} if self._ignored else {}
+            unseeded = {"_np_random_seed": None} if self._own_data else {}
             return [type(thing), vars(thing) | unseeded]
         if inspect.isclass(thing):
             making = [getattr(thing, name) for name in ("__init__", "__call__")]
             counts = [each for each in vars(thing).values() if isinstance(each, int | list)]
-            return [*filter(inspect.isfunction, making), *counts]
+            return [] if self._own_data else [*filter(inspect.isfunction, making), *counts]
         if inspect.ismodule(thing) or thing.__code__.co_filename.startswith(_LIBRARIES):
             return []
         if is_built_in(thing):

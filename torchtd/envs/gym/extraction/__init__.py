@@ -33,9 +33,8 @@ from torchtd.envs.spaces import Codec
 from torchtd.errors import UsageError
 
 CACHE_SIZE, MOST_CACHED_OUTCOMES = 8, 2_000_000
-# The check's steps. Only a random outcome needs to be seen many times.
-FEWEST_STEPS, STEPS_PER_PAIR = 500, 2
-STEPS_PER_RANDOM_OUTCOME, MOST_FOR_FREQUENCIES = 40, 10_000
+# The check takes a step for each state and action, and more for outcomes that are random.
+FEWEST_STEPS, STEPS_PER_RANDOM_OUTCOME, MOST_FOR_FREQUENCIES = 500, 30, 10_000
 CHECK_SECONDS = 2.0  # only for costly steps: it has this, and twice as long as the walk took
 # By all the code and data that an env can reach: its checked graph, or why it has none.
 _walked: dict[Hashable, Graph | str] = {}
@@ -135,7 +134,7 @@ def _check(
     counts = np.diff(mdp.first)
     n_random = counts[counts > 1].sum() + np.count_nonzero(mdp.reward_std)
     for_frequencies = min(STEPS_PER_RANDOM_OUTCOME * n_random, MOST_FOR_FREQUENCIES)
-    steps = FEWEST_STEPS + max(STEPS_PER_PAIR * mdp.legal.sum(), for_frequencies)
+    steps = FEWEST_STEPS + max(mdp.legal.sum(), for_frequencies)
     try:
         with leaving_no_trace(survey) as quietly:
             check_model(

@@ -231,10 +231,21 @@ def _by_name(real: Callable[..., Any]) -> Callable[..., Any]:
     return look_up
 
 
+def _as_floats(real: Callable[..., Any]) -> Callable[..., Any]:
+    """An array of draws holds objects, which NumPy rounds to Python's integers."""
+
+    def rounded(*args: Any, **options: Any) -> Any:
+        result = real(*args, **options)
+        return result.astype(float) if getattr(result, "dtype", None) == np.object_ else result
+
+    return rounded
+
+
 class _NumPy:
-    """NumPy, whose `array` would have to know a value if the env called the real one."""
+    """NumPy, with a few functions that take stand-ins as the real ones take values."""
 
     array, asarray = (staticmethod(_summary(real)) for real in (np.array, np.asarray))
+    floor, ceil, trunc = (staticmethod(_as_floats(real)) for real in (np.floor, np.ceil, np.trunc))
 
     def __getattr__(self, name: str) -> Any:
         return vars(self).setdefault(name, getattr(np, name))

@@ -28,8 +28,8 @@ __all__ = ["Mismatch", "check_model"]
 FEWEST_COPIES, MOST_COPIES = 3, 16
 # Each aim's share of the steps, and the most that it needs. The least tried take all the rest.
 SHARES, MOST_FOR_AN_AIM = {Aim.OPTIMAL: 0.2, Aim.LONG: 0.1, Aim.SHORT: 0.1}, 2000
-# The first copy goes on for up to this many more steps, while it keeps finding more to try.
-STEPS_IF_PROGRESSING, PATIENCE = 20_000, 1500
+# The first copy goes on until it has taken this many steps, while it keeps finding more to try.
+STEPS_IF_PROGRESSING, PATIENCE = 15_000, 1000
 SHORT_EPISODE, EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE = 2, 1000, 20_000
 # Filtering many hidden states is slow, so play stops once it has weighed this many outcomes.
 MOST_WEIGHED = 1_500_000
@@ -106,7 +106,7 @@ class _Player:
         while self.steps < end:
             yield Aim.LEAST_TRIED
         while in_full and steering.has_more_to_try and steering.since_progress < PATIENCE:
-            if self.steps > end + STEPS_IF_PROGRESSING:
+            if self.steps > STEPS_IF_PROGRESSING:
                 return
             yield Aim.LEAST_TRIED
 
