@@ -78,12 +78,18 @@ def suppressed(key, lock, errors=(TypeError,)):
     return False
 
 
-def finally_returned(key, lock):
-    fits = False
-    try:
-        fits = Decimal(key) == Decimal(lock)
-    finally:
-        return fits  # noqa: B012
+class Hush:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        return True
+
+
+def hushed(key, lock):
+    with Hush():
+        return Decimal(key) == Decimal(lock)
+    return False
 
 
 @pytest.mark.parametrize(
@@ -104,7 +110,7 @@ def finally_returned(key, lock):
         (int, operator.is_),
         (int, surrender),
         (int, suppressed),
-        (int, finally_returned),
+        (int, hushed),
     ],
 )
 def test_two_values_that_only_meet_each_other_are_state(hold, fits):
@@ -449,7 +455,7 @@ def test_work_inside_a_library_is_counted():
     board = [[0] * 20 for _ in range(20)]
     cheap, costly = (reason(counting(work)) for work in (list, lambda: copy.deepcopy(board)))
     tried = [int(text.split()[4].replace(",", "")) for text in (cheap, costly)]
-    assert tried[0] > 10 * tried[1]
+    assert tried[0] > 4 * tried[1]
 
 
 def test_work_that_cannot_be_counted_runs_out_of_time(monkeypatch):

@@ -1,5 +1,6 @@
 """The model of a generated env is exact, or there is none.
 
+The check on the real env is left out for most seeds. The true model is a sharper test, and quicker.
 To try more seeds than the tests do: `python tests/extraction/test_generated_envs.py FIRST LAST`.
 Given one seed twice, it also prints that env's source.
 """
@@ -8,20 +9,22 @@ import random
 import re
 import sys
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from programs import program
 from scipy import stats
 
-from torchtd.envs.gym.extraction import effort
+from torchtd.envs.gym import extraction, variation
+from torchtd.envs.gym.extraction import effort, walk
 from torchtd.envs.resolve import resolve
 
-BUDGET = 150_000  # enough for these small envs, and it makes refusals quick
 TOLERANCE = 1e-9
-SEEDS_PER_CASE = 40
-LEAST_SHARE_WITH_A_MODEL = 0.55
+SEEDS_PER_CASE, CHECK_EVERY = 50, 10
+LEAST_SHARE_WITH_A_MODEL = 0.75
 
 
 def plain(observation):
@@ -100,12 +103,17 @@ def mistake(truth, mdp):
     return None
 
 
+# These limits are enough for such small envs, and make refusals quick.
+@patch.object(effort, "BUDGET", 80_000)
+@patch.object(walk, "WORK_PAST_LIMIT", 5_000)
+@patch.dict(variation.LIMITS, {True: (1, 1, 0)})
 def examine(seeds):
     """By seed: what is wrong with each model (None if nothing), and why the others have none."""
     mistakes, refusals = {}, {}
     for seed in seeds:
         truth = program(seed)
-        found = resolve(truth.make)
+        with patch.object(extraction, "check_model") if seed % CHECK_EVERY else nullcontext():
+            found = resolve(truth.make)
         if found.mdp is None:
             refusals[seed] = found.reason
         else:
@@ -113,9 +121,8 @@ def examine(seeds):
     return mistakes, refusals
 
 
-@pytest.mark.parametrize("first", range(0, 6 * SEEDS_PER_CASE, SEEDS_PER_CASE))
-def test_a_generated_env_gets_its_true_model_or_none(first, monkeypatch):
-    monkeypatch.setattr(effort, "BUDGET", BUDGET)
+@pytest.mark.parametrize("first", range(0, 4 * SEEDS_PER_CASE, SEEDS_PER_CASE))
+def test_a_generated_env_gets_its_true_model_or_none(first):
     mistakes, refusals = examine(range(first, first + SEEDS_PER_CASE))
     failures = {seed: text for seed, text in mistakes.items() if text}
     # The last check, on the real env, only rejects a model that extraction got wrong.
@@ -159,7 +166,6 @@ def test_the_true_models_agree_with_real_play(monkeypatch):
 
 
 if __name__ == "__main__":
-    effort.BUDGET = BUDGET
     first, last = map(int, sys.argv[1:])
     if first == last:
         print(program(first).source)

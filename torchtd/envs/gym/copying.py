@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import io
+import pickle
 from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, CellType, FunctionType, ModuleType
 from typing import Any
@@ -11,6 +13,8 @@ import gymnasium
 from torchtd.envs.gym.makers import captured
 from torchtd.envs.gym.trust import layers
 from torchtd.errors import UsageError
+
+_MEMBERS = "__defaults__", "__kwdefaults__", "__dict__"
 
 
 def copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
@@ -68,24 +72,39 @@ def _reached(function: Any) -> Iterator[Any]:
 
 
 def _copy_with(env: gymnasium.Env, tied: list[Any]) -> tuple[gymnasium.Env, list[Any]]:
-    """A deep copy in which the `tied` functions are copied too, and their copies."""
-    memo: dict[int, Any] = {}
+    """A deep copy in which the `tied` functions are copied too, and their copies.
+
+    It goes through a pickle, because `copy.deepcopy` cannot be told to replace a function.
+    """
+    if not tied:
+        return copy.deepcopy(env), []
     functions = [each for each in tied if type(each) is FunctionType]
     cells = {id(cell): (cell, CellType()) for each in functions for cell in each.__closure__ or ()}
-    for function in functions:
-        closure = tuple(cells[id(cell)][1] for cell in function.__closure__ or ())
-        memo[id(function)] = FunctionType(function.__code__, function.__globals__, closure=closure)
-    for method in tied:
-        if type(method) is BuiltinMethodType:  # such as a list's `append`
-            memo[id(method)] = getattr(copy.deepcopy(method.__self__, memo), method.__name__)
-    for function in functions:
-        for name in "__defaults__", "__kwdefaults__", "__dict__":
-            setattr(memo[id(function)], name, copy.deepcopy(getattr(function, name), memo))
-    for cell, twin in cells.values():
-        if cell != CellType():
-            held = cell.cell_contents
-            twin.cell_contents = held if isinstance(held, ModuleType) else copy.deepcopy(held, memo)
-    return copy.deepcopy(env, memo), [memo[id(each)] for each in tied]
+    code: dict[int, Any] = {}  # what takes the place of each function, class and module
+    for each in functions:
+        closure = tuple(cells[id(cell)][1] for cell in each.__closure__ or ())
+        code[id(each)] = FunctionType(each.__code__, each.__globals__, closure=closure)
+
+    class Saver(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> int | None:
+            if not isinstance(thing, FunctionType | type | ModuleType):
+                return None
+            code.setdefault(id(thing), thing)
+            return id(thing)
+
+    class Loader(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return code[number]
+
+    filled = [pair for pair in cells.values() if pair[0] != CellType()]
+    members = [(each, name, getattr(each, name)) for each in functions for name in _MEMBERS]
+    Saver(file := io.BytesIO()).dump((env, tied, members, [old.cell_contents for old, _ in filled]))
+    env, tied, members, contents = Loader(io.BytesIO(file.getvalue())).load()
+    for member in members:
+        setattr(*member)
+    for (_, cell), value in zip(filled, contents, strict=True):
+        cell.cell_contents = value
+    return env, tied
 
 
 def _require_apart(env: gymnasium.Env, copied: list[Any]) -> None:

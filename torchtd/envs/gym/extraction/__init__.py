@@ -132,7 +132,8 @@ def _check(
     mdp: MDP, make_env: Callable[[], gymnasium.Env], survey: Survey, masked: bool, seconds: float
 ) -> None:
     counts = np.diff(mdp.first)
-    n_random = counts[counts > 1].sum() + np.count_nonzero(mdp.reward_std)
+    n_noisy = 0 if mdp.reward_std is None else np.count_nonzero(mdp.reward_std)
+    n_random = counts[counts > 1].sum() + n_noisy
     for_frequencies = min(STEPS_PER_RANDOM_OUTCOME * n_random, MOST_FOR_FREQUENCIES)
     steps = FEWEST_STEPS + max(mdp.legal.sum(), for_frequencies)
     try:

@@ -16,6 +16,7 @@ from torchtd.envs.gym.extraction.script import Changed, Failure, Needed, Refusal
 from torchtd.envs.gym.extraction.slots import Slot
 from torchtd.envs.gym.extraction.standins import TWINS
 from torchtd.envs.gym.extraction.survey import Survey
+from torchtd.envs.gym.extraction.tracing import Tracer
 from torchtd.envs.gym.extraction.unknown import SEED, TIME, terms
 from torchtd.envs.gym.extraction.walk import Job, Walk
 from torchtd.envs.gym.extraction.world import World, patched
@@ -38,11 +39,16 @@ def exact_graph(job: Job, survey: Survey, varying: Set[str]) -> Graph:
     }
     job.changing |= plain & varying
     while True:
-        with patched(survey.patches), contextlib.ExitStack() as undo:
+        tracer = Tracer(survey)
+        with patched(survey.patches + tracer.tripwires()), contextlib.ExitStack() as undo:
             script.begin((), 0, 0)
             walk = Walk(job, World(survey, job.changing, undo))
+            tracer.snapshot = walk.world.snapshot
             try:
-                return _attempt(walk, survey, varying)
+                job.effort.begin_attempt(survey, tracer)
+                with contextlib.closing(tracer), patched(survey.casts):
+                    _walk(walk, survey, varying)
+                return graph_of(walk)
             except Restart:
                 pass
             except Changed as changed:
@@ -69,16 +75,13 @@ def _require_no_tricks(survey: Survey) -> None:
         raise Refusal(TWINS)
 
 
-def _attempt(walk: Walk, survey: Survey, varying: Set[str]) -> Graph:
+def _walk(walk: Walk, survey: Survey, varying: Set[str]) -> None:
     script.cut = set()
-    walk.job.effort.begin_attempt(survey, walk.world)
-    with patched(survey.casts):
-        walk.begin()
-        _require_copies_alike(walk, survey, varying)
-        walk.finish()
+    walk.begin()
+    _require_copies_alike(walk, survey, varying)
+    walk.finish()
     walk.world.guards.check()
     _require_copies_alike(walk, survey, varying)
-    return graph_of(walk)
 
 
 def _keep(walk: Walk, labels: Set[str]) -> bool:

@@ -269,5 +269,4 @@ _UFUNCS: dict[Any, tuple[Any, Any]] = {
 
 def standard(normal: bool) -> Continuous:
     """A new draw, uniform from 0 to 1 or standard normal."""
-    script.is_continuous = True
     return Continuous(0.0, {Draw(normal): 1.0})

@@ -51,8 +51,8 @@ class Effort:
         self.overhead = self._cost = PER_CALL
         self._make_room()
 
-    def begin_attempt(self, survey: Survey, world: World) -> None:
-        self._survey, self.tracer = survey, Tracer(survey, world.snapshot)
+    def begin_attempt(self, survey: Survey, tracer: Tracer) -> None:
+        self._survey, self.tracer = survey, tracer
         self.spent += PER_SLOT * (100 + len(survey.slots))
         self._make_room()
 

@@ -68,7 +68,8 @@ def _unrolled(walk: Walk, is_cut_off: np.ndarray, columns: list[np.ndarray]) -> 
     Returns the node that each copy is of, and the copies' starts, time limit and columns.
     """
     first = columns[0].searchsorted(np.arange(len(is_cut_off) + 1))
-    layers, parts = [np.unique([node for start in walk.starts for node in start])], []
+    layers = [np.unique([node for start in walk.starts for node in start])]
+    parts: list[list[np.ndarray]] = []  # the columns of each layer
     live, n_before, n_outcomes = np.ones(len(layers[0]), bool), 0, 0
     while len(parts) < walk.time_limit and live.any() and not is_cut_off[layers[-1]].any():
         layer = layers[-1]

@@ -30,8 +30,8 @@ class Reading(NamedTuple):
     matches_containers: bool  # with a sequence or mapping pattern
     # For each `is`, but for `is None`: its right side, as ("self", "goal"), or () if not so simple.
     identities: Mapping[int, tuple[str, ...]]
-    # Where a `while` loop begins another round, with the lines of the `for` loops around it.
-    rounds: Mapping[int, Set[int | None]]
+    # Where a `while` goes round again: its first place, and the lines of the `for`s around it.
+    rounds: Mapping[int, tuple[int, Set[int]]]
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -86,7 +86,7 @@ def _last_operand(steps: list[dis.Instruction], at: int) -> tuple[str, ...]:
     return ()
 
 
-def _rounds(steps: list[dis.Instruction]) -> dict[int, set[int | None]]:
+def _rounds(steps: list[dis.Instruction]) -> dict[int, tuple[int, set[int]]]:
     fors = [step for step in steps if step.opname == "FOR_ITER"]
     # The compiler may move `except` blocks to the end, out of the loops that they belong to.
     moved = min((step.offset for step in steps if step.opname == "PUSH_EXC_INFO"), default=2**62)
@@ -95,12 +95,19 @@ def _rounds(steps: list[dis.Instruction]) -> dict[int, set[int | None]]:
         if "JUMP_BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname:
             head = next(step for step in steps if step.offset >= jump.argval)
             if head.opname != "FOR_ITER":
-                rounds[jump.argval] = {
-                    _line(loop)
-                    for loop in fors
-                    if loop.offset < head.offset < loop.argval
-                    or (head.offset > moved and _line(loop) < _line(head))
-                }
+                rounds[jump.argval] = (
+                    head.offset,
+                    {
+                        _line(loop)
+                        for loop in fors
+                        if loop.offset < head.offset < loop.argval
+                        or (head.offset > moved and _line(loop) < _line(head))
+                    },
+                )
+                if (
+                    jump.opname == "JUMP_BACKWARD"
+                ):  # within one line, a trace may be told this place
+                    rounds[jump.offset] = rounds[jump.argval]
     return rounds
 
 

@@ -61,8 +61,7 @@ class Script:
         self.at, self.probability = 0, 1.0
         self.asked: tuple[tuple[int, Any], ...] = ()  # choices that answered questions
         self.seeded: tuple[type, ...] = ()  # the generators that were made from reset's seed
-        # Whether this call has entered code that handles errors, and has made a continuous draw.
-        self.catches = self.is_continuous = False
+        self.catches = False  # this call has entered code that handles errors
         self.signal: Signal | None = None
 
     def inside(self) -> bool:

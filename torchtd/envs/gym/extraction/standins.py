@@ -29,6 +29,7 @@ from torchtd.envs.gym.extraction.unknown import (
 )
 
 TWINS = "two of its generators have one seed, so they draw alike; use one generator for all draws"
+RECORDED_SEED = unknown_attribute(SEED)  # what Gymnasium keeps beside a generator
 _LOGGERS = frozenset({"debug", "info", "warn", "warning", "error", "exception", "critical", "log"})
 
 
@@ -128,7 +129,7 @@ def _own_generator(kind: type, seed: Any = None) -> Any:
 
 
 def _gymnasium_generator(seed: Any = None) -> tuple[Any, Any]:
-    return _generator(Generator, seed), unknown_attribute(SEED)
+    return _generator(Generator, seed), RECORDED_SEED
 
 
 _CLOCKS = time.time, time.perf_counter, time.monotonic, time.process_time, time.time_ns

@@ -29,13 +29,13 @@ from torchtd.envs.gym.extraction.reading import ANNOTATIONS, Reading, nested, re
 from torchtd.envs.gym.extraction.script import script
 from torchtd.envs.gym.extraction.slots import ABSENT, ATOMS, CONTAINERS, Namespace, Slot
 from torchtd.envs.gym.extraction.standins import StandIn
-from torchtd.envs.gym.extraction.unknown import SEED, Question, Unknown, unknown_attribute
+from torchtd.envs.gym.extraction.unknown import Question, Unknown
 from torchtd.envs.gym.trust import layers
 from torchtd.envs.spaces import Codec
 
 MOST_SLOTS, MOST_FUNCTIONS = 200_000, 1500
 # Gymnasium fills these when an env or a space first draws.
-_SEEDING = {"_np_random": SCRIPTED[Generator], "_np_random_seed": unknown_attribute(SEED)}
+_SEEDING = {"_np_random": SCRIPTED[Generator], "_np_random_seed": standins.RECORDED_SEED}
 _GLOBAL_NUMPY = np.random.mtrand._rand
 _UNBOUND_DRAWS = np.random.seed, np.random.sample, np.random.ranf
 # Ways to read or to assign an attribute without naming it, as values and as names in the code.
@@ -57,7 +57,8 @@ class Survey:
         self.stored: set[str] = set()
         self.loaded: set[str] = set()
         self.readings: dict[types.CodeType, Reading] = {}
-        self.own_code: dict[types.CodeType, dict[str, Any]] = {}  # the user's, with its globals
+        self.own_functions: list[types.FunctionType] = []  # the user's, as is the next
+        self.own_code: set[types.CodeType] = set()
         # Whether that code can read, or assign to, attributes that it does not name.
         self.indirect = self.assigns_any = indirect
         self.sees_types = self.matches_containers = False
@@ -278,7 +279,7 @@ class Survey:
             self._visit_fixed(value.default_factory, slot)
         elif type(value) is deque:
             record.append(value.maxlen)
-        self._add(slots.contents_of(slot, value))
+        self._add(slots.contents_of(slot, value)).fixed = slot.name == "__kwdefaults__"
 
     def _visit_method(self, method: Any, slot: Slot) -> Any:
         owner, name = method.__self__, method.__name__
@@ -344,13 +345,14 @@ class Survey:
             if getattr(function, member):
                 label = f"a default argument of {code.co_name}"
                 self._add(slots.in_member(label, None, function, member, fixed=True))
+        self.own_functions += [function] * (origin is Origin.USER)
         for own in nested(code):
             reading = self.readings[own] = read(own)
             self.names |= reading.names
             self.stored |= reading.stored
             self.loaded |= reading.loaded
             if origin is Origin.USER:
-                self.own_code[own] = function.__globals__
+                self.own_code.add(own)
                 self.indirect |= not _READER_NAMES.isdisjoint(own.co_names)
                 self.assigns_any |= not _WRITER_NAMES.isdisjoint(own.co_names)
                 self.matches_containers |= reading.matches_containers

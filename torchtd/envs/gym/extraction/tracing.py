@@ -5,68 +5,117 @@ rejects it with an error which the env then catches. Python's trace function see
 a `while` loop come round, so that one which draws until the result fits can be summed.
 """
 
+import builtins
 import enum
+import functools
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torchtd.envs.gym.extraction.freezing import FORGETTABLE, FORGETTABLE_CONTAINERS
-from torchtd.envs.gym.extraction.reading import Reading, read
-from torchtd.envs.gym.extraction.script import Failure, Needed, Refusal, Repeat, script
-from torchtd.envs.gym.extraction.slots import ABSENT
+from torchtd.envs.gym.extraction.reading import Reading, nested, read
+from torchtd.envs.gym.extraction.script import SIMULATE, Failure, Needed, Refusal, Repeat, script
+from torchtd.envs.gym.extraction.slots import ABSENT, Slot
 from torchtd.envs.gym.extraction.survey import Survey
 from torchtd.envs.gym.extraction.unknown import Question, terms
 
 Trace = Callable[[types.FrameType, str, Any], Any]
 Snapshot = Callable[[list[tuple[str, Any]]], Hashable | None]
-_MAY_BE_FORGOTTEN = (*FORGETTABLE, *FORGETTABLE_CONTAINERS, Question)
-_CONSTANTS = {"True": True, "False": False}
+_MAY_BE_FORGOTTEN: Any = (*FORGETTABLE, *FORGETTABLE_CONTAINERS, Question)
+MOST_IDLE_CALLS = 100
+_STAND_INS = re.compile(r"\b(Continuous|Scripted|StandIn)\b")
 
 
 class Tracer:
-    """`snapshot` gives the env's whole state, with the locals of a call that is under way."""
+    """Tracing slows every call, and so does turning it on or off. So it begins when the env first
+    needs it, and ends when the env has not needed it for a while."""
 
-    def __init__(self, survey: Survey, snapshot: Snapshot) -> None:
-        self.snapshot, self._count = snapshot, None  # type: Snapshot, Trace | None
+    snapshot: Snapshot  # the env's whole state, with the locals of a call that is under way
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._trace, self._users_trace = survey, self._enter, sys.gettrace()
+        self._count: Trace | None = None
         self._loops = {code for code, reading in survey.readings.items() if reading.rounds}
+        self._handlers = {code for code in survey.own_code if read(code).handles_errors}
         self._doubted: set[types.CodeType] = set()  # its `is` must be judged each time it runs
         terms.eager = False
-        for code, names in survey.own_code.items():
-            variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-            for operand in read(code).identities.values():
-                is_fixed = not survey.assigns_any and {*operand}.isdisjoint(
-                    variables | survey.stored
-                )
-                value = (
-                    _value_of(operand, names) if is_fixed or {*operand} <= {*_CONSTANTS} else ABSENT
-                )
-                terms.eager |= value is ABSENT or type(value) is bool
-                if not _is_never_forgotten(value):
-                    self._doubted.add(code)
-        self._handlers = {code for code in survey.own_code if read(code).handles_errors}
-        self._is_always_on = bool(self._handlers or self._doubted)
+        for function in survey.own_functions:
+            for code in nested(function.__code__):
+                self._judge_identities(code, function.__globals__)
         self._watched = self._loops | self._doubted | self._handlers
+        self._is_on = self._is_always_on = False
+        self._idle_calls = 0
         script.has_loops, script.sums_loops = bool(self._loops), False
         if self._doubted:  # Python 3.12 traces instructions only if some frame has asked before
             sys._getframe().f_trace_opcodes = True
 
+    def _judge_identities(self, code: types.CodeType, names: dict[str, Any]) -> None:
+        """An `is` whose right side is a constant can be judged once and for all."""
+        survey, variables = self._survey, {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        for operand in read(code).identities.values():
+            may_change = any(name in variables or survey.may_assign_to(name) for name in operand)
+            value = ABSENT if may_change else _value_of(operand, names)
+            terms.eager |= value is ABSENT or type(value) is bool
+            if not _is_never_forgotten(value):
+                self._doubted.add(code)
+
+    def tripwires(self) -> list[tuple[Slot, Any]]:
+        """For each function that must be traced, one to put in its place that turns tracing on."""
+        survey, patches, risky = self._survey, [], self._doubted | self._handlers
+        holders = {id(slot.read()): slot for slot in survey.slots if slot.name and not slot.fixed}
+        for function in survey.own_functions:
+            if not risky.isdisjoint(nested(function.__code__)):
+                is_replaceable = survey.mentions[id(function)] == 1
+                # What it defines or yields may run after it has returned.
+                lingers = inspect.isgeneratorfunction(function) or not risky.isdisjoint(
+                    [*nested(function.__code__)][1:]
+                )
+                if is_replaceable and id(function) in holders:
+                    patches.append((holders[id(function)], self._tripwire(function, lingers)))
+                else:
+                    self._is_on = self._is_always_on = True
+        return patches
+
+    def _tripwire(self, function: Callable[..., Any], lingers: bool) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def tripwire(*args: Any, **options: Any) -> Any:
+            if script.inside():
+                self._is_on, self._is_always_on = True, self._is_always_on or lingers
+                self._switch(True)
+            return function(*args, **options)
+
+        tripwire.__dict__ = function.__dict__  # which is watched, in case state is kept there
+        return self._survey.objects.setdefault(id(tripwire), tripwire)
+
     def run(self, count: Trace | None, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function`, with `count` as a further trace function if it is given."""
-        if not (count or self._is_always_on or script.sums_loops):
-            return function(*args)
-        self._count, before = count, sys.gettrace()
-        sys.settrace(self._enter)
+        self._count, self._idle_calls = count, self._idle_calls + 1
+        self._switch(count or self._is_on or script.sums_loops)
         try:
             return function(*args)
         finally:
-            sys.settrace(before)
+            self._count = None
+
+    def rest(self) -> None:
+        """Between two distributions."""
+        if self._idle_calls > MOST_IDLE_CALLS:
+            self._is_on, script.sums_loops = self._is_always_on, False
+
+    def close(self) -> None:
+        self._switch(False)
+
+    def _switch(self, is_on: Any) -> None:
+        if sys.gettrace() is not (trace := self._trace if is_on else self._users_trace):
+            sys.settrace(trace)
 
     def _enter(self, frame: types.FrameType, event: str, _: Any) -> Trace | None:
         count, code = self._count and self._count(frame, event, None), frame.f_code
         if code not in self._watched:
             return count
+        self._idle_calls = 0
         script.catches |= code in self._handlers
         frame.f_trace = watcher = _FrameWatcher(self, read(code), count)
         frame.f_trace_lines = bool(count or code in self._loops)
@@ -108,15 +157,16 @@ class _FrameWatcher:
         """
         if script.signal:  # the env has caught it, and might go round for ever
             raise script.signal
-        head = frame.f_lasti
+        head, for_lines = self._reading.rounds[frame.f_lasti]
         last, self._at_round[head] = self._at_round.get(head, -1), script.at
-        turns = [self._after_line.get(line, 0) for line in self._reading.rounds[head]]
+        turns = [self._after_line.get(line, 0) for line in for_lines]
         settled = max([self._called, *turns])
         is_new = script.sums_loops and script.at == len(script.path) > script.since
         if is_new and settled <= last < script.at:
             held, caller = list[tuple[str, Any]](), frame
             while caller.f_back and caller.f_code is not Tracer.run.__code__:
-                held += [pair for pair in caller.f_locals.items() if pair[0] != ".0"]
+                if caller.f_globals is not globals():  # as it is in a tripwire
+                    held += [pair for pair in caller.f_locals.items() if pair[0] != ".0"]
                 caller = caller.f_back
             if state := self._tracer.snapshot(held):
                 answers = tuple(script.path[at] for at, _ in script.asked)
@@ -129,9 +179,10 @@ def _judge(error: BaseException) -> None:
         script.signal = script.signal or Failure(error)
     elif isinstance(error, TypeError):
         _need_all_forgotten()
-        if script.is_continuous:
+        if _STAND_INS.search(str(error)):
             script.signal = script.signal or Refusal(
-                f"it catches a TypeError ({error}) after a continuous draw; round the draw first"
+                "it passes a continuous draw, a generator or a library's object to code that "
+                f"cannot be followed; round the draw first, or {SIMULATE}"
             )
 
 
@@ -144,7 +195,7 @@ def _need_all_forgotten() -> None:
 def _value_of(operand: tuple[str, ...], *scopes: Mapping[str, Any]) -> Any:
     """Without running any code. ABSENT if that cannot be told."""
     name, *attributes = operand or [""]
-    scopes = *scopes, __builtins__, _CONSTANTS  # type: ignore[assignment]
+    scopes = *scopes, vars(builtins)
     value = next((scope[name] for scope in scopes if name in scope), ABSENT)
     for name in attributes:
         if name == "__class__":

@@ -137,6 +137,7 @@ class Walk:
     def _distribution(self, run: Callable[[], Ending]) -> dict[Ending, float]:
         steps = 1, self.limit or NEVER
         Bag.order, Bag.listed = 0, None
+        self.job.effort.tracer.rest()
         chances = distribution(run, self.world.check, steps)
         for order in range(1, len(Bag.ORDERS) if Bag.listed else 0):
             Bag.order = order

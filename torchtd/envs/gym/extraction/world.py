@@ -45,10 +45,10 @@ class World:
 
         groups, casts = defaultdict(list), {slot for slot, _ in survey.casts}
         for slot in survey.slots:
+            if slot.fixed or slot in casts:
+                continue
             if slot.name is None:
                 groups[slot.label].append(slot)
-            elif slot.fixed or slot in casts:
-                continue
             elif slot.label in changing:
                 self.moving.append(slot)
             elif survey.may_assign(slot):
