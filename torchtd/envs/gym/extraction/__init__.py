@@ -9,7 +9,7 @@ word, in `validation`, which shares none of this machinery.
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import gymnasium
@@ -26,7 +26,7 @@ from torchtd.envs.gym.extraction.survey import Survey
 from torchtd.envs.gym.extraction.walk import Job
 from torchtd.envs.gym.extraction.wrapping import unwrapped
 from torchtd.envs.gym.generators import undisturbed
-from torchtd.envs.gym.makers import spare
+from torchtd.envs.gym.makers import MakeEnv, spare
 from torchtd.envs.gym.validation import Mismatch, check_model
 from torchtd.envs.gym.variation import sample_copies
 from torchtd.envs.spaces import Codec
@@ -52,7 +52,7 @@ class Extracted(NamedTuple):
 class _Request(NamedTuple):
     """The arguments of `extract`."""
 
-    make_env: Callable[[], gymnasium.Env]
+    make_env: MakeEnv
     observations: Codec
     actions: Codec
     masked: bool
@@ -62,7 +62,7 @@ class _Request(NamedTuple):
 
 
 def extract(
-    make_env: Callable[[], gymnasium.Env],
+    make_env: MakeEnv,
     *,
     observations: Codec,
     actions: Codec,
@@ -93,18 +93,10 @@ def extract(
 
 def _extract(request: _Request, indirect: bool) -> Extracted:
     make_env, observations, actions, masked, required, repeatable, progress = request
-    first, varying = None, set[str]()  # the labels of the slots in which copies differ
-    for other in () if repeatable else sample_copies(make_env, fewest=1):
-        survey = unwrapped(other, indirect)[2]
-        varying |= survey.differences(first := first or survey)
-    threads = threading.enumerate()
-    with spare(make_env()) as made:
-        if {*threading.enumerate()} - {*threads}:
-            raise Refusal(
-                "it starts a thread, which may change it at any time; do the work in step"
-            )
+    varying = set() if repeatable else _varying_labels(make_env, indirect)
+    with spare(_made_without_threads(make_env)) as made:
         env, limit, survey = unwrapped(made, indirect)
-        varying |= survey.differences(first or survey)
+        # Gymnasium's wrappers pass these to `reset`, in place of the env's own defaults.
         keywords = {} if env is made else dict.fromkeys(("seed", "options"))
         seen = [(label, *own) for label, own in survey.record.items() if label not in varying]
         spaces = repr((observations.space, observations.bins, actions.space))
@@ -128,9 +120,23 @@ def _extract(request: _Request, indirect: bool) -> Extracted:
     return found
 
 
-def _check(
-    mdp: MDP, make_env: Callable[[], gymnasium.Env], survey: Survey, masked: bool, seconds: float
-) -> None:
+def _varying_labels(make_env: MakeEnv, indirect: bool) -> set[str]:
+    """The labels of the slots in which the env's copies differ."""
+    surveys = (unwrapped(env, indirect)[2] for env in sample_copies(make_env, fewest=2))
+    return set().union(*map(next(surveys).differences, surveys))
+
+
+def _made_without_threads(make_env: MakeEnv) -> gymnasium.Env:
+    for _ in range(2):  # as the first new thread may have been someone else's
+        threads, env = {*threading.enumerate()}, make_env()
+        if threads.issuperset(threading.enumerate()):
+            return env
+        with spare(env):
+            continue
+    raise Refusal("it starts a thread, which may change it at any time; do the work in step")
+
+
+def _check(mdp: MDP, make_env: MakeEnv, survey: Survey, masked: bool, seconds: float) -> None:
     counts = np.diff(mdp.first)
     n_noisy = 0 if mdp.reward_std is None else np.count_nonzero(mdp.reward_std)
     n_random = counts[counts > 1].sum() + n_noisy

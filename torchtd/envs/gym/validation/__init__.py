@@ -33,6 +33,7 @@ STEPS_IF_PROGRESSING, PATIENCE = 15_000, 1000
 SHORT_EPISODE, EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE = 2, 1000, 20_000
 # Filtering many hidden states is slow, so play stops once it has weighed this many outcomes.
 MOST_WEIGHED = 1_500_000
+_TRUNCATIONS = {True: "was cut off", False: "went on"}
 
 
 def check_model(
@@ -112,13 +113,10 @@ class _Player:
 
     def _episode(self, aim: Aim, most_steps: int) -> None:
         """Play from the start that the env is in to the next one."""
-        envs, steering, record, into = (
-            self._envs,
-            self._steering,
-            self._trace.append,
-            self._envs.into,
-        )
-        rows, rewards, limit = into.next_state.data, into.reward.data, self._mdp.time_limit
+        envs, steering, record = self._envs, self._steering, self._trace.append
+        into, limit = envs.into, self._mdp.time_limit
+        # An entry is read several times faster through a memoryview than through NumPy.
+        rows, rewards = into.next_state.data, into.reward.data
         terminations, truncations = into.terminated.data, into.truncated.data
         self._forecast = self._filter.start
         record(branch := self._forecast.branch(Outcome(int(into.state[0]), 0.0, False)))
@@ -133,17 +131,13 @@ class _Player:
             successor = None if ended else branch.belief.likeliest
             steering.update(state, action, successor, forecast.overdue())
             self.steps += 1
-            if self.steps & 15 == 0 or age == 1:
+            if self.steps % 16 == 0 or age == 1:
                 self._is_late = self._is_out_of_time()
             if ended:
                 return
             if truncations[0] != (age == limit):
-                real, modelled = (
-                    ("went on", "is cut off") if age == limit else ("was cut off", "goes on")
-                )
-                raise Mismatch(
-                    f"{forecast.place()}, the real env {real}, but the model's episode {modelled}"
-                )
+                real, modelled = _TRUNCATIONS[truncations[0]], _TRUNCATIONS[age == limit]
+                raise Mismatch(f"{forecast.place()}, the real env {real}, but the model {modelled}")
             if self._masked:
                 self._require_mask(branch, into.next_legal)
             if age == limit:
