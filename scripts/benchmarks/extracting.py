@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -60,10 +61,14 @@ def extracting(bench: Bench) -> Rows:
         first, again = (
             bench.time(call).seconds for call in (afresh, partial(torchtd.MDP.from_env, make))
         )
+        with patch.object(extraction, "check_model"):
+            unchecked = bench.time(afresh).seconds
+        extraction._walked.clear()
         yield {
             "env": name,
             "outcomes": f"{n_outcomes:,}",
             "seconds": f"{first:.3f}",
+            "without the check": f"{unchecked:.3f}",
             "µs an outcome": f"{first / n_outcomes * 1e6:.0f}",
             "µs a real step": f"{_step_seconds(make()) * 1e6:.1f}",
             "seconds if remembered": f"{again:.3f}",

@@ -23,6 +23,8 @@ from torchtd.envs.gym.extraction import effort, walk
 from torchtd.envs.resolve import resolve
 
 TOLERANCE = 1e-9
+# The check on the real env rejects only a model that extraction got wrong. The other is a crash.
+OUR_FAULT = re.compile("the real env|could not be examined")
 SEEDS_PER_CASE, CHECK_EVERY = 50, 10
 LEAST_SHARE_WITH_A_MODEL = 0.75
 
@@ -125,8 +127,7 @@ def examine(seeds):
 def test_a_generated_env_gets_its_true_model_or_none(first):
     mistakes, refusals = examine(range(first, first + SEEDS_PER_CASE))
     failures = {seed: text for seed, text in mistakes.items() if text}
-    # The last check, on the real env, only rejects a model that extraction got wrong.
-    failures |= {seed: text for seed, text in refusals.items() if "the real env" in text}
+    failures |= {seed: text for seed, text in refusals.items() if OUR_FAULT.search(text)}
     reports = [f"Seed {seed}: {text}\n{program(seed).source}" for seed, text in failures.items()]
     if reports:
         pytest.fail("\n\n".join(reports), pytrace=False)

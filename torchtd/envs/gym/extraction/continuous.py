@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from torchtd.envs.gym.extraction.script import SIMULATE, script
+from torchtd.envs.gym.extraction.script import FEW_OPTIONS, SIMULATE, script
 
 NUMBERS = frozenset(
     {int, float, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")}
@@ -175,7 +175,7 @@ class Continuous:
         draw, weight = self._only()
         ends = max(draw.low, -NORMAL_CUT), min(draw.high, NORMAL_CUT)
         low, high = sorted(self.offset + weight * end for end in ends)
-        if high - low > script.room:
+        if high - low > max(script.room, FEW_OPTIONS):
             self.refuse(how="is rounded to too many values")
         if draw.normal:
             script.cut.add(draw.name)

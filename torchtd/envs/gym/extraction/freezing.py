@@ -6,7 +6,6 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Container
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -176,26 +175,24 @@ class Freezer:
             script.stop(Needed({mapping.label}))
         default, values, keys = object(), [], []
         if is_sparse:
-            default = self._unless(None, factory(), label, None)[0]
+            mark = self._count, len(self._met)
+            default = self.freeze(factory(), label)
+            self._unmeet(*mark)
         for key, value in dict.items(mapping):
-            frozen, is_dropped = self._unless(default, value, label, keys_label)
-            if not is_dropped:
+            mark = self._count, len(self._met)
+            if (frozen := self.freeze(value, label)) == default:
+                # Another reference to it must not be thawed as a separate object.
+                self._met |= dict.fromkeys(self._unmeet(*mark), keys_label)
+            else:
                 values.append(frozen)
                 keys.append(key)
         keys_kept_as = keys_label if is_sparse else None
         return thawing.defaulting, keys_kept_as, frozen_factory, (*values,), self._all(keys, label)
 
-    def _unless(self, default: Any, value: Any, label: str, dropped_as: str | None) -> Any:
-        """The frozen value, and whether it was dropped, as it is if it is `default` or a sample."""
-        count, n_met = self._count, len(self._met)
-        frozen = self.freeze(value, label)
-        if is_dropped := dropped_as is None or frozen == default:
-            self._count = count
-            for identity in [*islice(reversed(self._met), len(self._met) - n_met)]:
-                del self._met[identity]
-                if dropped_as:  # another reference to it must not be thawed as a separate object
-                    self._met[identity] = dropped_as
-        return frozen, is_dropped
+    def _unmeet(self, count: int, n_met: int) -> list[int]:
+        """Go back to when so many objects were numbered, and met. Returns the ids of the rest."""
+        self._count = count
+        return [self._met.popitem()[0] for _ in range(len(self._met) - n_met)]
 
     def _instance(self, value: Any, label: str) -> Any:
         kind: Any = type(value)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 # Loops are looked for only once a call has made more than a few choices.
 FEW_CHOICES, MOST_CHOICES = 2, 200
-FEW_OPTIONS = 100  # a draw with no more is not to blame when the work runs out
+FEW_OPTIONS = 1000  # a draw with no more is not to blame when the work runs out
 # What to do about an env whose model cannot be listed.
 SIMULATE = "write it as a torchtd.Simulator to train at full speed"
 
@@ -89,7 +89,8 @@ class Script:
 
     def answer(self, question: Any, n_answers: int) -> int:
         """One answer to a question about a value that is not known. Each will be tried."""
-        self.asked += ((self.at, question),)
+        if not self.signal:
+            self.asked += ((self.at, question),)
         return self.choose([1.0] * n_answers)
 
     def too_many_outcomes(self) -> str:

@@ -30,8 +30,11 @@ _STAND_INS = re.compile(r"\b(Continuous|Scripted|StandIn)\b")
 
 
 class Tracer:
-    """Tracing slows every call, and so does turning it on or off. So it begins when the env first
-    needs it, and ends when the env has not needed it for a while."""
+    """Runs the env's calls, with a trace function if they need one.
+
+    Tracing slows every call, and so does turning it on or off. So it begins when the env first
+    needs it, and ends when the env has not needed it for a while.
+    """
 
     snapshot: Snapshot  # the env's whole state, with the locals of a call that is under way
 
@@ -127,11 +130,9 @@ class _FrameWatcher:
     def __init__(self, tracer: Tracer, reading: Reading, count: Trace | None) -> None:
         self._tracer, self._reading, self._count = tracer, reading, count
         # How many choices the script had made: at the call, after each line, and at each round.
-        self._called, self._after_line, self._at_round = (
-            script.at,
-            dict[int, int](),
-            dict[int, int](),
-        )
+        self._called = script.at
+        self._after_line: dict[int, int] = {}
+        self._at_round: dict[int, int] = {}
         self._line = 0
 
     def __call__(self, frame: types.FrameType, event: str, detail: Any) -> Trace:
