@@ -221,12 +221,19 @@ def test_a_made_env_is_copied_as_it_is(model):
     assert not hasattr(env, "x")
 
 
+def test_a_wrappers_lambda_follows_the_copy():
+    base = Hall()
+    assert learned(
+        TransformObservation(base, lambda _: base.x, Discrete(3)), "never", n_envs=2
+    ) == (learned(Hall, "never", n_envs=2))
+    assert not hasattr(base, "x")
+
+
 def test_a_made_env_that_cannot_be_copied_is_refused():
-    base, locked = Hall(), Hall()
+    locked = Hall()
     locked.lock = threading.Lock()
-    for env in locked, TransformObservation(base, lambda _: base.x, Discrete(3)):
-        with pytest.raises(UsageError, match="Pass a function"):
-            resolve(env)
+    with pytest.raises(UsageError, match="Pass a function"):
+        resolve(locked)
 
 
 def test_an_env_in_a_file_or_module(tmp_path, monkeypatch):
