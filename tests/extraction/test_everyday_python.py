@@ -191,14 +191,17 @@ def test_harmless_idioms_leave_a_total_and_the_clock_out():
         lambda log: set(log),
         lambda log: sorted(log),
         lambda log: log[-5:],
+        lambda log: log + [0],  # noqa: RUF005
         lambda log: log.copy(),
         lambda log: copy.copy(log),
         lambda log: copy.deepcopy(log),
-        lambda log: np.array(log, dtype=float),
+        lambda log: np.array(log, dtype=object),
     ],
 )
 def test_a_log_copied_into_info_is_left_out(copied):
-    class Logged(env(lambda self, action: self.log.append(action) or (0, action), actions=2)):
+    class Logged(
+        env(lambda self, action: self.log.append((action, "x")) or (0, action), actions=2)
+    ):
         def reset(self, **options):
             self.log = []
             return super().reset(**options)
@@ -226,6 +229,7 @@ def walking_a_line(pay, made_in="init", read=lambda pay, cell: pay[cell]):
     [
         (lambda: defaultdict(float, {29: 5.0}), lambda pay, cell: pay[cell]),
         (lambda: defaultdict(lambda: 0, {29: 5}), lambda pay, cell: pay[cell]),
+        (lambda: defaultdict(lambda: np.zeros(2), {29: [5]}), lambda pay, cell: pay[cell][0]),
         (lambda: defaultdict(list, {29: [2, 3]}), lambda pay, cell: sum(pay[cell])),
         (
             lambda: defaultdict(lambda: defaultdict(int), {29: defaultdict(int, gold=5)}),
@@ -320,6 +324,7 @@ KINDS = {
     "np.round": lambda g: np.round(g.random()),
     "np.round of an array": lambda g: np.round(g.random(1))[0],
     "np.floor of an array": lambda g: np.floor(2 * g.random(1))[0],
+    "np.clip of an array": lambda g: np.clip(g.normal(size=2), 0, 1)[0],
     "np.clip": lambda g: np.clip(g.normal(), 0, 1),
     "np.maximum": lambda g: np.maximum(0, g.normal()),
     "astype": lambda g: np.clip(g.normal(), 0, 2).astype(int),
@@ -350,12 +355,33 @@ def test_a_draw_has_the_type_of_the_real_one(name):
         lambda x: np.rint(x),
         lambda x: np.round(x * np.ones(1))[0],
         lambda x: round(np.clip(x, 0, 6)),
+        lambda x: np.round(np.clip(x * np.array([1, 0]), 0, [6, 1]))[0],
         lambda x: np.clip(np.round(x), 0, 6).astype(int),
         lambda x: np.round(np.minimum(np.maximum(x, 1), 5), 1),
     ],
 )
 def test_a_draw_may_be_rounded_and_clipped_by_numpy(rounded):
     assert total(env(lambda self, _: (0, rounded(self.np_random.normal(3, 1)), True)), 1) == 3
+
+
+def test_a_chosen_row_is_a_copy():
+    def reset(self):
+        self.at = self.np_random.choice(self.cells)
+
+    def step(self, _):
+        self.at += 1
+        return 0, self.at[0], True
+
+    assert total(env(step, reset, cells=np.array([[0, 0], [2, 2]])), 1) == 2
+
+
+def test_a_copy_of_a_list_may_hold_none():
+    def step(self, _):
+        was_empty = self.before[0] is None
+        self.before, self.now[0] = self.now.copy(), 1
+        return 0, was_empty
+
+    assert total(env(step, lambda self: vars(self).update(before=[0], now=[None])), 5) == 1
 
 
 def test_a_logger_says_what_the_real_one_does():
@@ -423,6 +449,33 @@ def test_a_made_env_is_copied_with_its_lambdas_and_left_as_it_was(hold):
     stepped.reset()
     assert [stepped.step(0)[1] for _ in range(4)] == stepped.log == [1, 2, 3, 4]
     assert (mine.day, mine.log, mine.visit()) == (0, [], 1)
+
+
+LAVA = object()
+
+
+class Lava(gymnasium.Env, gymnasium.utils.EzPickle):
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self):
+        gymnasium.utils.EzPickle.__init__(self)
+        self.cells, self.cost, self.state = [None, None, LAVA], 1, np.zeros(2, int)
+        self.place = self.state[:1]
+
+    def reset(self, *, seed=None, options=None):
+        self.state[:] = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place += 1
+        return 0, -self.cost, self.cells[self.state[0]] is LAVA, False, {}
+
+
+def test_a_made_env_is_copied_with_its_constants_views_and_edits():
+    mine = Lava()
+    mine.cost = 7
+    assert total(mine, 5) == -14
+    assert not mine.state.any()
 
 
 def test_a_made_env_that_a_global_leads_back_to_is_refused(monkeypatch):

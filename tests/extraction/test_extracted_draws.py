@@ -155,6 +155,15 @@ def in_a_comprehension(self):
     self.goal = sum([free() for _ in "ab"])
 
 
+def in_a_sum(self):
+    def free():
+        while (cell := random.randrange(3)) == 2:
+            pass
+        return cell
+
+    self.goal = sum(free() for _ in "ab")
+
+
 def with_equal_rounds(self):
     self.goal = 0
     for sides in (3, 3):
@@ -208,6 +217,7 @@ def after_an_error(self):
         (like_the_tutorial, [0, 2 / 3, 1 / 3]),
         (in_a_comprehension, [0, *THIRDS]),
         (off_the_walls, [0, 0, 2 / 3, 0, 1 / 3]),
+        (in_a_sum, [0.25, 0.5, 0.25]),
         (with_equal_rounds, [0.25, 0.5, 0.25]),
         (for_a_random_count, [1 / 4 + 1 / 8, 1 / 4 + 1 / 4, 1 / 8]),
         (with_a_comprehension_inside, [0, *THIRDS]),

@@ -175,7 +175,7 @@ def test_it_compares_masks():
 
 def test_it_plays_a_copy_that_is_seldom_made():
     made = itertools.count()
-    init = lambda self: setattr(self, "prize", 1 + (next(made) == 200))  # noqa: E731
+    init = lambda self: setattr(self, "prize", 1 + (next(made) == 12))  # noqa: E731
     with pytest.raises(Mismatch, match=r"reward 2"):
         check_model(coin(1), tossing(lambda self: self.prize, init=init), STEPS)
 
@@ -208,6 +208,24 @@ def test_an_env_that_fails_the_check_is_stepped():
             return 0, self.np_random.integers(2) == self.other.integers(2), True, False, {}
 
     assert "in state 0, action 0, the real env gave state 0 (reward 1" in reason(Twins)
+
+
+def test_generators_with_one_seed_are_found_though_their_events_are_rare():
+    def reset(self):
+        if not hasattr(self, "other"):
+            self.other = np.random.default_rng(self.np_random_seed)
+
+    def both(self):
+        return (self.np_random.random() < 1e-4) & (self.other.random() < 1e-4)
+
+    with pytest.raises(Mismatch, match="two generators that have one seed"):
+        check_model(coin(1e-8), tossing(both, reset=reset), STEPS)
+    assert check_model(coin(), tossing(lambda self: self.other.random() < 0.5, reset=reset), STEPS)
+
+
+def test_spare_copies_do_not_print(capsys):
+    check_model(coin(1), tossing(lambda _: 1, init=lambda _: print(random.random())), STEPS)
+    assert capsys.readouterr().out == ""
 
 
 def test_costly_steps_shorten_the_check():

@@ -1,7 +1,7 @@
 """Choosing how an env is run: by a known model or simulator, by extraction, or by stepping."""
 
 import copy
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,8 +56,8 @@ def of_maker(
         known, reason = trust.model_of(env, wishes.trust_model and not never, wishes.action_mask)
         differs = False
         if known and not (never or repeatable):
-            with closing(sample_copies(make_env, fewest=1)) as copies:
-                differs = not trust.all_have(known, copies, wishes.trust_model)
+            copies = sample_copies(make_env, fewest=1)
+            differs = not trust.all_have(known, copies, wishes.trust_model)
         if known and not differs and wishes.allow(known):
             if reason == trust.VOUCHED:
                 reason += (

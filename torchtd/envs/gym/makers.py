@@ -104,7 +104,7 @@ def maker(name: str, source: EnvSpec | Callable[..., Any], kwargs: dict[str, Any
             given = f" with {own}" if own else ""
             raise UsageError(f"Cannot make {name}{given}: {user_code.explain(error)}") from error
         for part in env, *(getattr(env, space, None) for space in _SPACES):
-            require_gymnasiums(name, part)
+            require_gymnasiums(type(getattr(env, "unwrapped", env)).__name__, part)
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"{name} must return one gymnasium.Env, not {type(env).__name__}. A class of your "

@@ -45,7 +45,7 @@ def _interferes(task: ResolvedEnv, env: gymnasium.Env, other: gymnasium.Env) -> 
             if other_plays:
                 with other_generators:
                     list(itertools.islice(other_steps, length + 1))  # to get out of step
-            if not shown and turn > 1 and time.thread_time() > deadline:
+            if not shown and time.thread_time() > deadline:
                 turns = turns[:turn]
                 break
         if shown.setdefault(other_plays, results) != results or shown.get(True) == shown[False]:

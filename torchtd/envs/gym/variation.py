@@ -1,42 +1,42 @@
 """Sampling the copies of an env, to find those that its constructor makes differently."""
 
+import contextlib
 import inspect
 import io
 import os
 import pickle
 import random
 import sys
+import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from torchtd.envs.gym.makers import captured, spare
+from torchtd.envs.gym.makers import MakeEnv, captured, spare
 from torchtd.user_code import is_built_in
 
 MOST_GIVEN = 64
 # By whether the maker may vary: how many copies to give even if they hold the same, since it may
 # keep what it draws in a global; the most to make; and the most seconds to spend on making them.
-LIMITS = {False: (1, 8, 0.25), True: (8, 500, 2.0)}
+LIMITS = {False: (1, 8, 0.25), True: (8, 200, 1.5)}
 _LIBRARIES = tuple(each.__path__[0] + os.sep for each in (gymnasium, np))
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _OPENED = FunctionType, ModuleType, type, gymnasium.Env
 
 
-def sample_copies(
-    make_env: Callable[[], gymnasium.Env], fewest: int
-) -> Generator[gymnasium.Env, None, None]:
+def sample_copies(make_env: MakeEnv, fewest: int, most: int = 2**62) -> Iterator[gymnasium.Env]:
     """The `fewest` new copies, then each that is unlike all before it. It closes them."""
     always, most_copies, seconds = LIMITS[may_vary(make_env)]
     seen, given = set[bytes | None](), 0
-    for _ in range(most_copies):
-        began = time.thread_time()
-        with spare(make_env()) as env:
+    for _ in range(min(most, most_copies)):
+        began = time.perf_counter()
+        with spare(_made_quietly(make_env)) as env:
             contents = _contents(env, own_data=True)
-            seconds -= time.thread_time() - began
+            seconds -= time.perf_counter() - began
             if given < max(always, fewest) or contents is None or contents not in seen:
                 seen.add(contents)
                 given += 1
@@ -45,7 +45,7 @@ def sample_copies(
             return
 
 
-def may_vary(make_env: Callable[[], gymnasium.Env]) -> bool:
+def may_vary(make_env: MakeEnv) -> bool:
     """Whether making a copy draws, takes entropy from the system, or changes what it can reach."""
     took_entropy = False
 
@@ -57,11 +57,30 @@ def may_vary(make_env: Callable[[], gymnasium.Env]) -> bool:
     before, tracer = _contents(make_env), sys.gettrace()
     sys.settrace(watch)
     try:
-        env = make_env()
+        env = _made_quietly(make_env)
     finally:
         sys.settrace(tracer)
     with spare(env):
         return took_entropy or before is None or _contents(make_env) != before
+
+
+def _made_quietly(make_env: MakeEnv) -> gymnasium.Env:
+    with contextlib.redirect_stdout(_MutedThread(sys.stdout)):  # type: ignore[type-var]
+        return make_env()
+
+
+class _MutedThread:
+    """A stream that drops what this thread writes while it is in place, and passes on the rest."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        is_muted = sys.stdout is self and threading.get_ident() == self._thread
+        return len(text) if is_muted else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _contents(root: Any, own_data: bool = False) -> bytes | None:

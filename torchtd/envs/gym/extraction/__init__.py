@@ -35,7 +35,7 @@ from torchtd.errors import UsageError
 CACHE_SIZE, MOST_CACHED_OUTCOMES = 8, 2_000_000
 # The check takes a step for each state and action, and more for outcomes that are random.
 FEWEST_STEPS, STEPS_PER_RANDOM_OUTCOME, MOST_FOR_FREQUENCIES = 500, 30, 10_000
-CHECK_SECONDS = 2.0  # only for costly steps: it has this, and twice as long as the walk took
+CHECK_SECONDS = 2.0  # only for costly steps: it has this, and as long as the walk took
 # By all the code and data that an env can reach: its checked graph, or why it has none.
 _walked: dict[Hashable, Graph | str] = {}
 
@@ -149,13 +149,13 @@ def _check(mdp: MDP, make_env: MakeEnv, survey: Survey, masked: bool, seconds: f
                 make_env,
                 steps,
                 masked=masked,
-                seconds=CHECK_SECONDS + 2 * seconds,
+                seconds=CHECK_SECONDS + seconds,
                 around=quietly,
             )
     except Mismatch as mismatch:
         raise Refusal(
-            f"the model found in its code failed the check: {mismatch}; see whether it reseeds, "
-            "gives two generators one seed, or makes its copies differently"
+            f"the model found in its code failed the check: {mismatch}; if it reseeds or shares a "
+            "seed, use only self.np_random, and otherwise keep its state in plain attributes"
         ) from None
 
 

@@ -110,9 +110,12 @@ def _explain(walk: Walk, survey: Survey, error: Exception) -> None:
         frames = traceback.walk_tb(error.__traceback__)
         own = [(frame.f_code, line) for frame, line in frames if frame.f_code in survey.own_code]
         where = f" in {own[-1][0].co_name}, line {own[-1][1]}," if own else ""
+        remedy = "mend that, or give an action mask that rules the action out"
+        if _may_be_ours(error):
+            remedy = "if it plays without that error, write that line in plainer Python"
         raise Refusal(
             f"it raised {type(error).__name__} ({error}){where} as all its actions and draws were "
-            "tried; mend that, or give an action mask that rules the action out"
+            f"tried; {remedy}"
         )
 
 

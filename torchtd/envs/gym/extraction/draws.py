@@ -174,7 +174,7 @@ class _NumPy:
                 return pick
 
             picks = _each(take, np.int64, size, 0)
-        return options[picks] if options.ndim else picks
+        return options.take(picks, 0) if options.ndim else picks
 
     def permutation(self, x: Any) -> np.ndarray:
         items = np.array(x) if np.ndim(x) else np.arange(x)

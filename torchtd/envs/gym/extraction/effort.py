@@ -22,6 +22,7 @@ from torchtd.ops.limits import free_host_memory
 BUDGET = 4_000_000  # work is in units of about a microsecond
 # The seconds allowed follow the work counted, so that a slow machine seldom runs out of them.
 FEWEST_SECONDS, SECONDS_PER_UNIT, MOST_SECONDS = 4.0, 4e-6, 7.5
+TRACING_SLOWDOWN = 3
 PER_CALL, PER_CHOICE, PER_LINE, PER_NUMPY_CALL, PER_BYTE = 5.0, 2.0, 0.1, 1.0, 1e-3
 PER_WATCHED, PER_FROZEN, PER_SLOT = 0.05, 1.0, 2.0
 # Counting slows a call about tenfold, so few are counted, and only until so much has been.
@@ -61,7 +62,8 @@ class Effort:
         self.spent += self._cost + PER_CHOICE * len(script.path)
         if (now := time.perf_counter()) > self._next_look:  # which is quicker than thread_time
             self._next_look = now + 0.05
-            allowed = min(max(SECONDS_PER_UNIT * self.spent, FEWEST_SECONDS), MOST_SECONDS)
+            work = self.spent * (TRACING_SLOWDOWN if self.tracer.has_watched else 1)
+            allowed = min(max(SECONDS_PER_UNIT * work, FEWEST_SECONDS), MOST_SECONDS)
             if not self.required and time.thread_time() - self._began > allowed:
                 script.stop(Exhausted())
         if calls % MEASURE_EVERY and calls & (calls - 1):

@@ -60,6 +60,8 @@ class Freezer:
             if not is_read:
                 return unknown
             self.forgotten.append((label, value))
+            if kind is Unknown and terms.mixed and not terms.mixed.isdisjoint(value._labels):
+                terms.note(terms.mixed, label)  # it may be a copy of such a container
             if kind in FORGETTABLE and not self._survey.sees_types:
                 return unknown
             if kind in FORGETTABLE_CONTAINERS and self._may_forget(value):

@@ -12,6 +12,7 @@ from torchtd.envs.gym.extraction.script import SIMULATE, Refusal, script
 from torchtd.envs.gym.extraction.unknown import NEVER
 from torchtd.envs.gym.extraction.walk import Walk
 from torchtd.envs.spaces import Codec
+from torchtd.errors import UsageError
 
 # With no reward larger, a cut tail moves a step's expected reward by less than a millionth.
 LARGEST_REWARD_IF_CUT = 1e9
@@ -117,7 +118,13 @@ def assemble(graph: Graph, observations: Codec, actions: Codec) -> tuple[MDP, tu
     in_use = np.concatenate([graph.node, graph.successor])
     rows = np.zeros(len(graph.observations), np.int64)
     for number in np.flatnonzero(np.bincount(graph.shown[in_use])).tolist():
-        rows[number] = observations.encode_one(graph.observations[number])
+        try:
+            rows[number] = observations.encode_one(graph.observations[number])
+        except UsageError as error:
+            raise Refusal(
+                f"one of its observations does not fit: {str(error).rstrip('.')}; keep it within "
+                "observation_space, or widen that"
+            ) from None
     row = rows[graph.shown]
     acting = np.unique(graph.node)
     # For each node, the first that shows its row and has actions; failing that, the first at all.

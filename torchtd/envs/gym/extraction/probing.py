@@ -56,5 +56,7 @@ def _patches(survey: Survey) -> list[tuple[Slot, Any]]:
     return [
         (slot, stand_in)
         for slot, stand_in in survey.patches
-        if is_silencer(stand_in) or (shares_generators and type(stand_in) is partial)
+        if is_silencer(stand_in)
+        or slot.name == "__import__"
+        or (shares_generators and type(stand_in) is partial)
     ]

@@ -19,6 +19,7 @@ from numpy.random import Generator
 from torchtd.envs.gym.extraction.continuous import Continuous
 from torchtd.envs.gym.extraction.draws import KINDS, SCRIPTED, is_random
 from torchtd.envs.gym.extraction.script import SIMULATE, Unnamed, script
+from torchtd.envs.gym.extraction.thawing import Bag
 from torchtd.envs.gym.extraction.unknown import (
     SEED,
     TIME,
@@ -30,6 +31,7 @@ from torchtd.envs.gym.extraction.unknown import (
 
 TWINS = "two of its generators have one seed, so they draw alike; use one generator for all draws"
 RECORDED_SEED = unknown_attribute(SEED)  # what Gymnasium keeps beside a generator
+_ROUNDERS = "floor", "ceil", "trunc", "rint", "round", "around", "clip", "maximum", "minimum"
 _LOGGERS = frozenset({"debug", "info", "warn", "warning", "error", "exception", "critical", "log"})
 
 
@@ -171,7 +173,7 @@ def importer(foreign: Container[str], callers: Container[CodeType]) -> Callable[
     def import_(name: str, *args: Any, **options: Any) -> Any:
         if not (name in foreign and script.inside() and sys._getframe(1).f_code in callers):
             return real(name, *args, **options)
-        if name not in sys.modules:
+        if name not in sys.modules and not script.sampling:
             _refuse_to_follow(name)
         return _harmless(real(name, *args, **options), name)
 
@@ -192,6 +194,8 @@ class _Builtin(type):
                 return args[0]._derive_or_fail()
             if kind is Continuous and real is float:
                 return args[0].item()
+            if kind is Bag and real is set:  # whose order is as unknown as the original's
+                return args[0].copy()
             if kind is Question and real is bool:
                 return args[0]
         return cls.real(*args, **options)
@@ -232,24 +236,31 @@ def _by_name(real: Callable[..., Any]) -> Callable[..., Any]:
     return look_up
 
 
-def _as_floats(real: Callable[..., Any]) -> Callable[..., Any]:
-    """An array of draws holds objects, which NumPy rounds to Python's integers."""
+class _Entrywise:
+    """Applies a NumPy function to each draw in an array, so that it gives NumPy's numbers."""
 
-    def rounded(*args: Any, **options: Any) -> Any:
-        result = real(*args, **options)
-        return result.astype(float) if getattr(result, "dtype", None) == np.object_ else result
+    def __init__(self, real: Callable[..., Any]) -> None:
+        self._real = real
 
-    return rounded
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        arrays = [each for each in args if type(each) is np.ndarray and each.dtype.hasobject]
+        if not (arrays and any(Continuous in map(type, array.flat) for array in arrays)):
+            return self._real(*args, **options)
+        result = np.frompyfunc(partial(self._real, **options), len(args), 1)(*args)
+        return result if Continuous in map(type, result.flat) else result.astype(float)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
 
 
 class _NumPy:
     """NumPy, with a few functions that take stand-ins as the real ones take values."""
 
     array, asarray = (staticmethod(_summary(real)) for real in (np.array, np.asarray))
-    floor, ceil, trunc = (staticmethod(_as_floats(real)) for real in (np.floor, np.ceil, np.trunc))
 
     def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(np, name))
+        real = getattr(np, name)
+        return vars(self).setdefault(name, _Entrywise(real) if name in _ROUNDERS else real)
 
 
 def numpy_cast(value: Any) -> Any:
@@ -276,4 +287,4 @@ def real_behind(value: Any) -> Any:
     """What a stand-in stands for. Anything else is itself."""
     if issubclass(type(value), StandIn):
         return value._real
-    return value.real if type(value) is _Builtin else value
+    return value.real if type(value) is _Builtin else np if type(value) is _NumPy else value

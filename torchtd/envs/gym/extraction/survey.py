@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import enum
 import importlib
+import inspect
 import operator
 import sys
 import types
@@ -45,6 +46,7 @@ _READER_NAMES = frozenset({"vars", "dir", "__dict__", "__getattribute__", "__get
 _WRITER_NAMES = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
 _TYPE_TESTS = type, hasattr, operator.is_, operator.is_not  # which no stand-in can see
 _PLAIN_FACTORIES = bool, int, float, str, tuple, list, dict, set, defaultdict
+_FILLERS = "zeros", "ones", "full"
 _METHODS = types.MethodType, types.BuiltinMethodType, types.MethodWrapperType
 
 
@@ -118,15 +120,21 @@ class Survey:
         """Whether a defaultdict's factory surely makes the same thing at each call."""
         if type(factory) is not types.FunctionType:
             return any(factory is kind for kind in _PLAIN_FACTORIES)
-        code, scope = factory.__code__, vars(builtins) | factory.__globals__
-        cells = zip(code.co_freevars, factory.__closure__ or (), strict=True)
-        inputs = {name: slots.in_cell(cell, name).read() for name, cell in cells}
-        inputs |= {name: scope.get(name, ABSENT) for own in nested(code) for name in own.co_names}
-        values = [standins.real_behind(value) for value in inputs.values()]
-        return self.stored.isdisjoint(inputs) and all(
+        code = factory.__code__
+        cells = [slots.in_cell(cell, "").read() for cell in factory.__closure__ or ()]
+        names = {name for own in nested(code) for name in own.co_names}
+        # Each name is a global, or an attribute of the env or of NumPy.
+        envs = [each for each in cells if isinstance(each, gymnasium.Env)]
+        scopes = [factory.__globals__, vars(builtins), dict.fromkeys(_FILLERS, np.zeros)]
+        values = [each for each in cells if not isinstance(each, gymnasium.Env)]
+        for name in names:
+            found = [scope[name] for scope in scopes if name in scope]
+            found += [inspect.getattr_static(env, name) for env in envs if name in dir(env)]
+            values += found or [ABSENT]
+        return not any(map(self.may_assign_to, (*names, *code.co_freevars))) and all(
             (type(value) in ATOMS and value is not ABSENT)
-            or any(value is kind for kind in _PLAIN_FACTORIES)
-            for value in (*values, *(factory.__defaults__ or ()))
+            or any(value is kind for kind in (*_PLAIN_FACTORIES, np, np.zeros))
+            for value in map(standins.real_behind, (*values, *(factory.__defaults__ or ())))
         )
 
     def slot_in(self, space: Namespace, name: str) -> Slot | None:

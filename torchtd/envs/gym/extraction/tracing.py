@@ -49,7 +49,7 @@ class Tracer:
             for code in nested(function.__code__):
                 self._judge_identities(code, function.__globals__)
         self._watched = self._loops | self._doubted | self._handlers
-        self._is_on = self._is_always_on = False
+        self._is_on = self._is_always_on = self.has_watched = False
         self._idle_calls = 0
         script.has_loops, script.sums_loops = bool(self._loops), False
         if self._doubted:  # Python 3.12 traces instructions only if some frame has asked before
@@ -119,6 +119,7 @@ class Tracer:
         if code not in self._watched:
             return count
         self._idle_calls = 0
+        self.has_watched |= self._is_on or script.sums_loops
         script.catches |= code in self._handlers
         frame.f_trace = watcher = _FrameWatcher(self, read(code), count)
         frame.f_trace_lines = bool(count or code in self._loops)
@@ -166,7 +167,7 @@ class _FrameWatcher:
         if is_new and settled <= last < script.at:
             held, caller = list[tuple[str, Any]](), frame
             while caller.f_back and caller.f_code is not Tracer.run.__code__:
-                if caller.f_globals is not globals():  # as it is in a tripwire
+                if caller.f_globals.get("__package__") != __package__:  # a stand-in has no state
                     held += [pair for pair in caller.f_locals.items() if pair[0] != ".0"]
                 caller = caller.f_back
             if state := self._tracer.snapshot(held):

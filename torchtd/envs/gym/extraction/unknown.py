@@ -80,6 +80,9 @@ class Unknown:
     def __add__(self, other: Any) -> "Unknown":
         if type(other) is int and self._shift is not None:
             return Unknown(self._labels, self._shift + other)
+        if type(other) is list:  # a longer copy of a log
+            self._write(*other)
+            return self._derive()
         return self._derive(other)
 
     def __sub__(self, other: Any) -> "Unknown":
@@ -91,7 +94,8 @@ class Unknown:
         self._write(other)
         return self
 
-    __radd__ = __add__
+    def __radd__(self, other: Any) -> "Unknown":
+        return self + other if type(other) is int else self._derive(other)
 
     def __deepcopy__(self, _: Any = None) -> "Unknown":
         return self._derive()
@@ -105,8 +109,9 @@ class Unknown:
         """The attribute that this is, untouched."""
         return next(iter(self._labels)) if self._shift == 0 else self._need()
 
-    def __getitem__(self, _: Any) -> "Unknown":
-        terms.note(terms.indexed, self._label())
+    def __getitem__(self, key: Any) -> "Unknown":
+        if type(key) is not slice:  # which gives a copy, and no entry
+            terms.note(terms.indexed, self._label())
         return self._derive_or_fail()
 
     def __setitem__(self, _: Any, value: Any) -> None:

@@ -5,17 +5,18 @@ the actions, `forecasts` says what the model expects of each step, and `frequenc
 the outcomes came as often as it expects.
 """
 
-import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import gymnasium
 import numpy as np
 
 from torchtd.envs.finite.mdp import MDP
 from torchtd.envs.gym.copies import Copies
+from torchtd.envs.gym.copying import reachable
 from torchtd.envs.gym.dialects import SHORT_SEEDS
 from torchtd.envs.gym.validation.forecasts import Branch, Filter, Forecast, Mismatch, Outcome
 from torchtd.envs.gym.validation.frequencies import require_expected_frequencies
@@ -33,7 +34,7 @@ STEPS_IF_PROGRESSING, PATIENCE = 15_000, 1000
 SHORT_EPISODE, EPISODE_WITHOUT_LIMIT, LONGEST_EPISODE = 2, 1000, 20_000
 # Filtering many hidden states is slow, so play stops once it has weighed this many outcomes.
 MOST_WEIGHED = 1_500_000
-_TRUNCATIONS = {True: "was cut off", False: "went on"}
+_TRUNCATIONS = "went on", "was cut off"
 
 
 def check_model(
@@ -51,13 +52,24 @@ def check_model(
     Returns the number of steps compared.
     """
     player, seeds = _Player(mdp.staying_in_traps(), masked), np.random.default_rng(0)
-    with closing(sample_copies(make_env, FEWEST_COPIES)) as copies:
-        for number, env in enumerate(itertools.islice(copies, MOST_COPIES)):
-            share = 1 / MOST_COPIES if number else 1
-            with around(env):
-                seed = int(seeds.integers(SHORT_SEEDS))
-                player.play(env, seed, share * steps, share * seconds, in_full=not number)
+    for number, env in enumerate(sample_copies(make_env, FEWEST_COPIES, MOST_COPIES)):
+        share = 1 / MOST_COPIES if number else 1
+        with around(env):
+            seed = int(seeds.integers(SHORT_SEEDS))
+            player.play(env, seed, share * steps, share * seconds, in_full=not number)
+        if not number:
+            _require_separate_seeds(env)
     return player.steps
+
+
+def _require_separate_seeds(env: gymnasium.Env) -> None:
+    """Generators with one seed draw alike, which frequencies do not show if the events are rare."""
+    seeds = Counter[bytes]()
+    for part in reachable([env]).values():
+        if isinstance(part, np.random.PCG64) and isinstance(part.seed_seq, np.random.SeedSequence):
+            seeds[part.seed_seq.pool.tobytes()] += part.state != type(part)(part.seed_seq).state
+    if max(seeds.values(), default=0) > 1:
+        raise Mismatch("the real env draws from two generators that have one seed")
 
 
 class _Player:
