@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import multiprocessing
 import os
+import signal
 
 import pytest
 import stand_in_card
@@ -13,6 +14,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+# A shell's background jobs ignore Ctrl-C, for which the tests of interrupts would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
