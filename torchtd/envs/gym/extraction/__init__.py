@@ -93,9 +93,12 @@ def extract(
 
 def _extract(request: _Request, indirect: bool) -> Extracted:
     make_env, observations, actions, masked, required, repeatable, progress = request
-    varying = set() if repeatable else _varying_labels(make_env, indirect)
+    # These come first, since making a copy may change a global that the last one uses.
+    others = () if repeatable else sample_copies(make_env, fewest=1)
+    records = [unwrapped(other, indirect)[2].record for other in others]
     with spare(_made_without_threads(make_env)) as made:
         env, limit, survey = unwrapped(made, indirect)
+        varying = set().union(*map(survey.differences, records))
         # Gymnasium's wrappers pass these to `reset`, in place of the env's own defaults.
         keywords = {} if env is made else dict.fromkeys(("seed", "options"))
         seen = [(label, *own) for label, own in survey.record.items() if label not in varying]
@@ -118,12 +121,6 @@ def _extract(request: _Request, indirect: bool) -> Extracted:
             raise
     _remember(key, graph)
     return found
-
-
-def _varying_labels(make_env: MakeEnv, indirect: bool) -> set[str]:
-    """The labels of the slots in which the env's copies differ."""
-    surveys = (unwrapped(env, indirect)[2] for env in sample_copies(make_env, fewest=2))
-    return set().union(*map(next(surveys).differences, surveys))
 
 
 def _made_without_threads(make_env: MakeEnv) -> gymnasium.Env:

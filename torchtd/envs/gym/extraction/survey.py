@@ -101,9 +101,9 @@ class Survey:
             space = Namespace(builtins, vars(builtins), "", None, Origin.PURE)
             self.patches.append((space.slot("__import__"), hook))
 
-    def differences(self, other: "Survey") -> set[str]:
-        """The labels of the slots that hold something else in another copy of the env."""
-        return {label for label, seen in self.record.items() if other.record.get(label) != seen}
+    def differences(self, record: dict[str, list[Any]]) -> set[str]:
+        """The labels of the slots that hold something else in the `record` of another copy."""
+        return {label for label, seen in self.record.items() if record.get(label) != seen}
 
     def may_assign(self, slot: Slot) -> bool:
         return not slot.fixed and self.may_assign_to(slot.name)
