@@ -125,9 +125,11 @@ class Reach(pickle.Pickler):
             unseeded = {"_np_random_seed": None} if self._own_data else {}
             return [type(thing), vars(thing) | unseeded]
         if inspect.isclass(thing):
+            if self._own_data:
+                return []
             making = [getattr(thing, name) for name in ("__init__", "__call__")]
             counts = [each for each in vars(thing).values() if isinstance(each, int | list)]
-            return [] if self._own_data else [*filter(inspect.isfunction, making), *counts]
+            return [*filter(inspect.isfunction, making), *counts]
         if inspect.ismodule(thing) or thing.__code__.co_filename.startswith(_LIBRARIES):
             return []
         if is_built_in(thing):

@@ -128,8 +128,8 @@ def _made_without_threads(make_env: MakeEnv) -> gymnasium.Env:
         threads, env = {*threading.enumerate()}, make_env()
         if threads.issuperset(threading.enumerate()):
             return env
-        with spare(env):
-            continue
+        with spare(env):  # closes it
+            pass
     raise Refusal("it starts a thread, which may change it at any time; do the work in step")
 
 

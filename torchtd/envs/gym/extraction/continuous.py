@@ -217,10 +217,10 @@ class Continuous:
     rint = round
 
     def clip(self, min: Any = None, max: Any = None, out: None = None) -> Any:
+        if out is not None:
+            self.refuse()
         raised = self._numpy if min is None else np.maximum(self, min)
-        return (
-            self.refuse() if out is not None else raised if max is None else np.minimum(raised, max)
-        )
+        return raised if max is None else np.minimum(raised, max)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc not in _UFUNCS:
